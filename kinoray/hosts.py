@@ -22,9 +22,8 @@ from PIL.Image import Image
 
 from kinoray.accel.cache import Cache
 from kinoray.accel.fit import LOADING_BYTES
-from kinoray.accel.late_fp8 import LateFp8
+from kinoray.accel.lossy import Approximations
 from kinoray.accel.prompts import PromptCache, key_of
-from kinoray.accel.sparse import Sparsity
 from kinoray.accel.tenant import OnWait
 from kinoray.accel.trace import traced
 from kinoray.errors import KinorayError, LoadError, OutOfMemory
@@ -218,13 +217,12 @@ class DenoiserHost(Host[Denoiser]):
             stage.adapters.use([(self._loras.path(lora), lora) for lora in plan.lora])
             # Made here, so that a second try after running out of memory starts anew.
             skipping = cache or Cache(lossy.step_cache, lossy.block_cache)
-            sparsity = Sparsity(lossy.sparse_attention)
-            late_fp8 = LateFp8(lossy.fp8_after, stage.fp8_switch)
-            sampler = Sampler(plan, device, on_step, resume, skipping, sparsity, late_fp8)
+            approximations = Approximations(lossy, stage.fp8_switch)
+            sampler = Sampler(plan, device, on_step, resume, skipping, approximations)
             given = move((conditioning, picture_latents), device)
             latents = stage.denoise(plan, given[0], given[1], sampler)
             require_finite(latents, "latents")
-            used = skipping.techniques | sparsity.techniques | late_fp8.techniques
+            used = skipping.techniques | approximations.techniques
             return latents, used, skipping.steps_skipped
 
         result = self._call(plan, work)

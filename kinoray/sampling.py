@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.serialization import default_restore_location
 
 from kinoray.accel.cache import Cache
-from kinoray.accel.late_fp8 import LateFp8
-from kinoray.accel.sparse import Sparsity, Video
+from kinoray.accel.lossy import Approximations
+from kinoray.accel.sparse import Video
 from kinoray.errors import KinorayError
 from kinoray.progress import OnStep, Step
 from kinoray.request import Plan
@@ -49,12 +49,10 @@ class Sampler:
         on_step: OnStep | None = None,
         resume: bytes | None = None,
         cache: Cache | None = None,
-        sparsity: Sparsity | None = None,
-        late_fp8: LateFp8 | None = None,
+        lossy: Approximations | None = None,
     ) -> None:
         self.cache = cache or Cache()
-        self.sparsity = sparsity or Sparsity()
-        self.late_fp8 = late_fp8 or LateFp8()
+        self.lossy = lossy or Approximations()
         # Noise is drawn on the CPU, so that a seed starts from the same noise on any card.
         self.generator = torch.Generator().manual_seed(plan.seed)
         self._device = device
@@ -98,7 +96,7 @@ class Sampler:
                 vars(scheduler).update(state)
         for index in range(start, count):
             self.cache.begin_step(index, count)
-            with self.sparsity.step(index, count, video), self.late_fp8.step(index, count):
+            with self.lossy.step(index, count, video):
                 before, latents = latents, step(index, latents)
             if self._on_step:
                 if self._device.type == "cuda":

@@ -107,6 +107,15 @@ class Speed(Strict):
     fp8_after: float | None = Field(
         None, gt=0, lt=1, description="Multiply in 8-bit floats after this share of the steps"
     )
+    int8_attention_after: float | None = Field(
+        None, ge=0, lt=1, description="Score attention in 8 bits after this share of the steps"
+    )
+    cuda_graphs: bool | None = Field(
+        None, description="Replay a still's steps as CUDA graphs (default: for small shapes)"
+    )
+    batch_requests: int | None = Field(
+        None, ge=1, description="The most stills that share a pass (default: by their size)"
+    )
     offload: Offload | None = Field(
         None, description="Keep weights in host memory until used (default: if the card needs it)"
     )

@@ -15,7 +15,7 @@ import torch
 from numpy import polyval
 from torch import Tensor
 
-from kinoray.accel import sparse
+from kinoray.accel import lossy
 from kinoray.accel.parallel import marks
 from kinoray.spec import BlockCache, StepCache
 
@@ -101,7 +101,7 @@ class Cache:
 
     def _through(self, indices: Iterable[int], tokens: Tokens, call: Any) -> Tokens:
         for index in indices:
-            with sparse.layer(index):
+            with lossy.layer(index):
                 tokens = call(index, tokens)
             self._blocks_run += 1
         return tokens

@@ -5,8 +5,6 @@ steps only refine it. A weight is quantised for each use, so that no second copy
 and offload see a plain layer, and a lossless request is exact.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +12,6 @@ from torch import Tensor, nn
 
 from kinoray.accel import fp8
 from kinoray.accel.layout import Layout
-from kinoray.spec import exact_steps
 
 
 @dataclass
@@ -39,21 +36,3 @@ def wire(network: nn.Module, layout: Layout, device: torch.device, switch: Switc
     for layer in fp8.layers_for("speed.fp8_after", network, layout, device, but=once):
         layer.__class__ = SwitchedLinear
         vars(layer)["switch"] = switch
-
-
-class LateFp8:
-    """Which steps of one request multiply in 8 bits."""
-
-    def __init__(self, after: float | None = None, switch: Switch | None = None) -> None:
-        self._after, self._switch = after, switch or Switch()
-        self.techniques: set[str] = set()
-
-    @contextmanager
-    def step(self, index: int, count: int) -> Iterator[None]:
-        if self._after is not None and index >= exact_steps(self._after, count):
-            self._switch.is_on = True
-            self.techniques.add("fp8_after")
-        try:
-            yield
-        finally:
-            self._switch.is_on = False

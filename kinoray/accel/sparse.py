@@ -6,9 +6,7 @@ dense, as queries and as keys. On a GPU FlexAttention runs the kept blocks.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -20,7 +18,6 @@ from torch.nn.functional import pad
 
 from kinoray.accel.attention import attend
 from kinoray.accel.compile import compiled, varying
-from kinoray.spec import SparseAttention, exact_steps
 
 BLOCK = 128
 TILE = 4, 4, 8
@@ -39,62 +36,8 @@ class Video:
     start: int = 0
 
 
-_step: ContextVar[tuple[Video, SparseAttention, set[str]] | None]
-_step = ContextVar("sparse_step", default=None)
-_layer: ContextVar[tuple[Video, float] | None] = ContextVar("sparse_layer", default=None)
-
-
-class Sparsity:
-    """Which steps of one request are sparse."""
-
-    def __init__(self, setting: SparseAttention | None = None) -> None:
-        self._setting = setting
-        self.techniques: set[str] = set()
-
-    def step(self, index: int, count: int, video: Video | None) -> AbstractContextManager[None]:
-        setting, chosen = self._setting, None
-        is_long = video and math.prod(video.grid) >= FEWEST_BLOCKS * BLOCK
-        if setting and video and is_long and index >= exact_steps(setting.dense_steps, count):
-            chosen = video, setting, self.techniques
-        return _holding(_step, chosen)
-
-
-def layer(index: int) -> AbstractContextManager[None]:
-    """Around the call of one of the transformer's layers, outside its compiled graph."""
-    chosen = None
-    if step := _step.get():
-        video, setting, techniques = step
-        if index >= setting.dense_layers:
-            chosen = video, setting.density
-            techniques.add("sparse_attention")
-    return _holding(_layer, chosen)
-
-
-@contextmanager
-def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-# Opaque to the compiler, so that dense and sparse steps share one graph.
-@torch.library.custom_op("kinoray::attend_video", mutates_args=())
-def attend_video(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tensor:
-    """`attend` among all of a video's tokens and its text: sparse, if this layer is."""
-    if (chosen := _layer.get()) is None:
-        return attend(query, key, value, lengths)
-    ends = [key.shape[1]] * len(key) if lengths is None else lengths.tolist()
-    mixed = query.new_empty(query.shape)
-    for item, end in enumerate(ends):
-        attend_sparsely(query[item], key[item, :end], value[item, :end], *chosen, mixed[item])
-    return mixed
-
-
-@attend_video.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tensor:
-    return query.new_empty(query.shape)
+def is_long(tokens: int) -> bool:
+    return tokens >= FEWEST_BLOCKS * BLOCK
 
 
 def attend_sparsely(

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from kinoray.accel.attention import attend
+from kinoray.accel.lossy import attend_video
 from kinoray.accel.parallel import mesh
 from kinoray.accel.parallel.sequence import attend_split
-from kinoray.accel.sparse import attend_video
 from kinoray.tensors import map_tensors
 
 Value = TypeVar("Value")

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 
 from kinoray.accel.attention import attend
+from kinoray.accel.lossy import attend_video
 from kinoray.accel.parallel.mesh import Group, joined
-from kinoray.accel.sparse import attend_video
 
 Partial = tuple[Tensor, Tensor]
 """Attention to some of the keys, and the log of the weight that they got, as [..., 1]."""

@@ -1,0 +1,102 @@
+"""Which steps and layers of a request approximate, and the attention that follows from that."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kinoray.accel import sparse
+from kinoray.accel.attention import attend
+from kinoray.accel.late_fp8 import Switch
+from kinoray.accel.sparse import Video
+from kinoray.spec import SparseAttention, Speed, exact_steps
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a step computes. Steps of one manner launch the same kernels."""
+
+    fp8: bool = False
+    int8_attention: bool = False
+    sparsity: SparseAttention | None = None
+    video: Video | None = None
+
+
+_now: ContextVar[tuple[Manner, set[str]]] = ContextVar("manner", default=(Manner(), set()))
+
+
+class Approximations:
+    """Of one request."""
+
+    def __init__(self, speed: Speed | None = None, fp8_switch: Switch | None = None) -> None:
+        self._speed, self._switch = speed or Speed(), fp8_switch or Switch()
+        self.techniques: set[str] = set()
+        """Those that have acted."""
+
+    @contextmanager
+    def step(self, index: int, count: int, video: Video | None) -> Iterator[None]:
+        def is_past(share: float | None) -> bool:
+            return share is not None and index >= exact_steps(share, count)
+
+        speed, sparsity = self._speed, self._speed.sparse_attention
+        is_long = video and sparse.is_long(math.prod(video.grid))
+        if not (sparsity and is_long and is_past(sparsity.dense_steps)):
+            sparsity = None
+        fp8 = is_past(speed.fp8_after)
+        if fp8:
+            self.techniques.add("fp8_after")
+        chosen = Manner(fp8, is_past(speed.int8_attention_after), sparsity, video)
+        self._switch.is_on = fp8
+        try:
+            with _holding((chosen, self.techniques)):
+                yield
+        finally:
+            self._switch.is_on = False
+
+
+def manner() -> Manner:
+    """Of the step that is running."""
+    return _now.get()[0]
+
+
+def layer(index: int) -> AbstractContextManager[None]:
+    """Around the call of one of the transformer's layers, outside its compiled graph."""
+    chosen, techniques = _now.get()
+    if chosen.sparsity and index < chosen.sparsity.dense_layers:
+        chosen = replace(chosen, sparsity=None)
+    return _holding((chosen, techniques))
+
+
+@contextmanager
+def _holding(value: Any) -> Iterator[None]:
+    token = _now.set(value)
+    try:
+        yield
+    finally:
+        _now.reset(token)
+
+
+# Opaque to the compiler, so that every kind of attention shares one graph.
+@torch.library.custom_op("kinoray::attend_video", mutates_args=())
+def attend_video(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tensor:
+    """`attend` among all of a video's tokens and its text, in this layer's manner."""
+    chosen, techniques = _now.get()
+    if not (chosen.sparsity and chosen.video):
+        return attend(query, key, value, lengths)
+    techniques.add("sparse_attention")
+    ends = [key.shape[1]] * len(key) if lengths is None else lengths.tolist()
+    mixed = query.new_empty(query.shape)
+    for item, end in enumerate(ends):
+        given = query[item], key[item, :end], value[item, :end]
+        sparse.attend_sparsely(*given, chosen.video, chosen.sparsity.density, mixed[item])
+    return mixed
+
+
+@attend_video.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tensor:
+    return query.new_empty(query.shape)
