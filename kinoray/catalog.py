@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
 
+from kinoray import stills
 from kinoray.accel.parallel.degrees import require_possible
 from kinoray.errors import Refusal, SettingsError
 from kinoray.loras import LoraFolder
@@ -58,6 +59,7 @@ def configure(name: str, entry: ModelSettings | None = None) -> ModelSpec:
         spec = replace(spec, warm=tuple(_warm_up(spec, each) for each in entry.warm))
         _require_loadable(spec)
         require_possible(spec)
+        stills.require_possible(spec)
     except Refusal as refusal:
         raise SettingsError(f"models.{name}: {refusal}") from None
     return spec

@@ -10,8 +10,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -22,20 +22,21 @@ from PIL.Image import Image
 
 from kinoray.accel.cache import Cache
 from kinoray.accel.fit import LOADING_BYTES
+from kinoray.accel.graphs import Graphs
 from kinoray.accel.lossy import Approximations
 from kinoray.accel.prompts import PromptCache, key_of
 from kinoray.accel.tenant import OnWait
 from kinoray.accel.trace import traced
-from kinoray.errors import KinorayError, LoadError, OutOfMemory
+from kinoray.errors import KinorayError, LoadError, NotFinite, OutOfMemory
 from kinoray.loras import LoraFolder
 from kinoray.media.output import Sound, write_output
 from kinoray.media.pictures import fit, open_picture
 from kinoray.progress import OnStep, Result, Usage
 from kinoray.request import Plan
 from kinoray.runtime import Runtime
-from kinoray.sampling import Sampler
+from kinoray.sampling import Abandoned, BatchSampler, Sampler
 from kinoray.spec import ModelSpec, Speed
-from kinoray.stages import Clip, Decoder, Denoiser, Encoder, Stage
+from kinoray.stages import Clip, Decoder, Denoiser, Encoder, Stage, StillDenoiser
 from kinoray.tensors import move, require_finite
 
 RETRY_LOAD_SECONDS = 30
@@ -61,7 +62,7 @@ class Host(Generic[Hosted]):
         self.job_id: str | None = None
         """Whose call is running, to name its trace."""
         self._ready: set[str] = set()
-        self._greedy: set[tuple[str, int, int, int]] = set()
+        self._greedy: set[tuple[str, int, int, int, int]] = set()
         """Models and shapes that have run out of memory beside others, and so get the card."""
 
     def is_loaded(self, model: str) -> bool:
@@ -107,12 +108,15 @@ class Host(Generic[Hosted]):
         stage.techniques |= tenant.techniques
         return stage
 
-    def _call(self, plan: Plan, work: Callable[[Hosted], Value]) -> Result[Value]:
-        shape = plan.model, plan.width, plan.height, plan.num_frames
+    def _expect(self, stage: Hosted, plan: Plan, count: int) -> int:
+        return stage.expect(plan)
+
+    def _call(self, plan: Plan, work: Callable[[Hosted], Value], count: int = 1) -> Result[Value]:
+        shape = plan.model, plan.width, plan.height, plan.num_frames, count
         with self._lock:
             asked = time.perf_counter()
             stage = self.load(plan.model)
-            working, tenant = stage.expect(plan), stage.tenant
+            working, tenant = self._expect(stage, plan, count), stage.tenant
             while True:
                 if tenant.card and shape in self._greedy:
                     working = tenant.card.size
@@ -181,6 +185,15 @@ class EncoderHost(Host[Encoder]):
         return Result(made.value, Usage(seconds, 0, 0, False, techniques, made.usage.revision))
 
 
+@dataclass(frozen=True)
+class Still:
+    """One output among those that share a pass."""
+
+    plan: Plan
+    conditioning: Any
+    on_step: OnStep | None = None
+
+
 class DenoiserHost(Host[Denoiser]):
     role = "denoiser"
 
@@ -189,6 +202,9 @@ class DenoiserHost(Host[Denoiser]):
     ) -> None:
         super().__init__(specs, runtime)
         self._loras = loras
+
+    def _expect(self, stage: Denoiser, plan: Plan, count: int) -> int:
+        return stage.expect(plan, count) if isinstance(stage, StillDenoiser) else stage.expect(plan)
 
     def _warm(self, stage: Denoiser) -> None:
         for plan in stage.spec.warm:
@@ -209,8 +225,7 @@ class DenoiserHost(Host[Denoiser]):
         cache: Cache | None = None,
     ) -> Result[Any]:
         """The latents of one output: pass `plan.output(index)`. `cache` replaces the model's."""
-        speed = self._specs[plan.model].speed
-        lossy = Speed() if plan.quality == "lossless" else speed
+        lossy = self._lossy(plan)
 
         def work(stage: Denoiser) -> tuple[Any, set[str], float]:
             device = self.runtime.device
@@ -218,17 +233,57 @@ class DenoiserHost(Host[Denoiser]):
             # Made here, so that a second try after running out of memory starts anew.
             skipping = cache or Cache(lossy.step_cache, lossy.block_cache)
             approximations = Approximations(lossy, stage.fp8_switch)
-            sampler = Sampler(plan, device, on_step, resume, skipping, approximations)
             given = move((conditioning, picture_latents), device)
-            latents = stage.denoise(plan, given[0], given[1], sampler)
+            with closing(Graphs(None if cache else stage.recorder(plan, 1))) as graphs:
+                sampler = Sampler(plan, device, on_step, resume, skipping, approximations, graphs)
+                latents = stage.denoise(plan, given[0], given[1], sampler)
             require_finite(latents, "latents")
-            used = skipping.techniques | approximations.techniques
+            used = skipping.techniques | approximations.techniques | graphs.techniques
             return latents, used, skipping.steps_skipped
 
         result = self._call(plan, work)
         latents, used, skipped = result.value
         techniques = tuple(sorted({*result.usage.techniques, *used}))
         return Result(latents, replace(result.usage, techniques=techniques, steps_skipped=skipped))
+
+    def denoise_together(self, batch: Sequence[Still]) -> list[Result[Any] | Exception]:
+        """For stills of one `likeness`, each one's latents or what stopped it alone.
+
+        They divide the call's seconds evenly. An error of the whole batch is raised.
+        """
+        plans, device = [still.plan for still in batch], self.runtime.device
+        plan, outputs = plans[0], [(still.plan, still.on_step) for still in batch]
+
+        def work(stage: Denoiser) -> tuple[Any, set[str], dict[int, Exception]]:
+            assert isinstance(stage, StillDenoiser), f"{plan.model} makes one output at a time"
+            stage.adapters.use([(self._loras.path(lora), lora) for lora in plan.lora])
+            approximations = Approximations(self._lossy(plan), stage.fp8_switch)
+            given, latents = move([still.conditioning for still in batch], device), None
+            with closing(Graphs(stage.recorder(plan, len(batch)))) as graphs, suppress(Abandoned):
+                sampler = BatchSampler(outputs, device, approximations, graphs)
+                latents = stage.denoise_together(plans, given, sampler)
+            return latents, approximations.techniques | graphs.techniques, sampler.stopped
+
+        result = self._call(plan, work, len(batch))
+        latents, used, stopped = result.value
+        used |= {"request_batching"} if len(batch) > 1 else set()
+        techniques = tuple(sorted({*result.usage.techniques, *used}))
+        share = replace(
+            result.usage, seconds=result.usage.seconds / len(batch), techniques=techniques
+        )
+
+        def outcome(row: int) -> Result[Any] | Exception:
+            own = latents[row, None].clone()  # A view would be stored with every other row.
+            try:
+                require_finite(own, "latents")
+            except NotFinite as error:
+                return error
+            return Result(own, share)
+
+        return [stopped.get(row) or outcome(row) for row in range(len(batch))]
+
+    def _lossy(self, plan: Plan) -> Speed:
+        return Speed() if plan.quality == "lossless" else self._specs[plan.model].speed
 
 
 class VaeHost(Host[Decoder]):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.serialization import default_restore_location
 
 from kinoray.accel.cache import Cache
+from kinoray.accel.graphs import Graphs
 from kinoray.accel.lossy import Approximations
 from kinoray.accel.sparse import Video
 from kinoray.errors import KinorayError
@@ -50,9 +51,11 @@ class Sampler:
         resume: bytes | None = None,
         cache: Cache | None = None,
         lossy: Approximations | None = None,
+        graphs: Graphs | None = None,
     ) -> None:
         self.cache = cache or Cache()
         self.lossy = lossy or Approximations()
+        self.graphs = graphs or Graphs()
         # Noise is drawn on the CPU, so that a seed starts from the same noise on any card.
         self.generator = torch.Generator().manual_seed(plan.seed)
         self._device = device
@@ -98,19 +101,66 @@ class Sampler:
             self.cache.begin_step(index, count)
             with self.lossy.step(index, count, video):
                 before, latents = latents, step(index, latents)
-            if self._on_step:
-                if self._device.type == "cuda":
-                    torch.cuda.synchronize(self._device)  # count steps done, not steps queued
-                done = first + index + 1
-                snapshot = partial(self._snapshot, done, latents, schedulers)
-                preview = partial(_preview, frame, before, latents, schedulers[0], index)
-                self._on_step(Step(done, self._total, snapshot, preview))
+            self._report(first, index, before, latents, schedulers, frame)
         return latents
+
+    def _report(
+        self, first: int, index: int, before: Any, after: Any, schedulers: Sequence[Any], frame: Any
+    ) -> None:
+        if self._on_step:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)  # count steps done, not steps queued
+            done = first + index + 1
+            snapshot = partial(self._snapshot, done, after, schedulers)
+            preview = partial(_preview, frame, before, after, schedulers[0], index)
+            self._on_step(Step(done, self._total, snapshot, preview))
 
     def _snapshot(self, done: int, latents: Any, schedulers: Sequence[Any]) -> Callable[[], bytes]:
         states = [{k: v for k, v in vars(each).items() if _is_plain(v)} for each in schedulers]
         saved = _Saved(done, latents, states, self.generator.get_state(), self.cache.lanes)
         return partial(_write, map_tensors(saved, torch.clone))
+
+
+class Abandoned(Exception):
+    """Every output of a batch has been stopped."""
+
+
+class BatchSampler(Sampler):
+    """Several outputs as the rows of one tensor, under schedulers that keep nothing of a row.
+
+    Each has the noise, the reports and the checkpoints that it has alone. One that its `on_step`
+    stops hears no more, but its row stays, so that the others keep their kernels and their graph.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[tuple[Plan, OnStep | None]],
+        device: torch.device,
+        lossy: Approximations,
+        graphs: Graphs,
+    ) -> None:
+        super().__init__(outputs[0][0], device, lossy=lossy, graphs=graphs)
+        self._rows = [Sampler(plan, device, on_step) for plan, on_step in outputs]
+        self.stopped: dict[int, Exception] = {}
+        """What each stopped row's `on_step` raised."""
+
+    def noise(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.cat([row.noise((1, *shape[1:]), dtype) for row in self._rows])
+
+    def _report(
+        self, first: int, index: int, before: Any, after: Any, schedulers: Sequence[Any], frame: Any
+    ) -> None:
+        for at, row in enumerate(self._rows):
+            if at not in self.stopped:
+                try:
+                    row._report(first, index, before[at, None], after[at, None], schedulers, frame)
+                except torch.OutOfMemoryError:
+                    raise  # The batch is to blame, not this row.
+                except Exception as error:
+                    # Its traceback would keep the batch's tensors on the card.
+                    self.stopped[at] = error.with_traceback(None)
+        if len(self.stopped) == len(self._rows):
+            raise Abandoned
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,8 +1,9 @@
 """The three stages that every family implements.
 
 A family's `stages` module has an `ENCODER`, a `DENOISER` and a `DECODER` class. Each loads only its
-own parts, and makes one output at a time. What one stage hands to the next is a tensor or a frozen
-dataclass of the family's own; `hosts` moves its tensors off and onto the device.
+own parts, and makes one output at a time, unless it is a `StillDenoiser`. What one stage hands to
+the next is a tensor or a frozen dataclass of the family's own; `hosts` moves its tensors off and
+onto the device.
 """
 
 import logging
@@ -15,12 +16,14 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from kinoray.accel import fit, late_fp8
+from kinoray import stills
+from kinoray.accel import fit, graphs, late_fp8
 from kinoray.accel.compile import compile_blocks
 from kinoray.accel.layout import Layout
 from kinoray.accel.lora import Adapters
 from kinoray.accel.parallel import mesh
 from kinoray.accel.parallel.weights import spread
+from kinoray.errors import LoadError
 from kinoray.request import Plan
 from kinoray.runtime import Runtime
 from kinoray.sampling import Sampler
@@ -30,6 +33,8 @@ BATCH_GUIDANCE_TOKENS = 8192
 """Up to this many tokens one guidance branch leaves the card part idle, so both run together."""
 BLANK_TOKENS = 7
 """A prompt length that is no other size in a block, so that the compiler ties it to none."""
+STILL_BYTES = fit.GIB // 4
+"""For each further still in a pass, beside its activations: its prompts' keys and values."""
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +117,48 @@ class Denoiser(Stage, ABC):
     def batches_guidance(self, tokens: int) -> bool:
         wanted = self.spec.speed.batch_guidance
         return tokens <= BATCH_GUIDANCE_TOKENS if wanted is None else wanted
+
+    def recorder(self, plan: Plan, count: int) -> graphs.Recorder | None:
+        """What captures the steps of `count` such outputs, if they are to be replayed."""
+        return None
+
+
+class StillDenoiser(Denoiser, ABC):
+    """Makes several outputs in one pass, and runs its network through `sampler.graphs`."""
+
+    @abstractmethod
+    def denoise_together(
+        self, plans: Sequence[Plan], conditionings: Sequence[Any], sampler: Sampler
+    ) -> Tensor:
+        """Latents with a row for each plan. The plans have one `kinoray.stills.likeness`."""
+
+    def denoise(
+        self, plan: Plan, conditioning: Any, picture_latents: None, sampler: Sampler
+    ) -> Tensor:
+        return self.denoise_together([plan], [conditioning], sampler)
+
+    def expect(self, plan: Plan, count: int = 1) -> int:
+        # A graph's pool holds a second set of activations, beside the allocator's cache.
+        copies = count * (2 if self.recorder(plan, count) else 1)
+        working = fit.denoising_bytes(plan, self.spec.grid, copies * self.tenant.token_bytes)
+        return working + (count - 1) * STILL_BYTES
+
+    def tune(self, network: nn.Module, layout: Layout, expert: str | None = None) -> None:
+        if self.spec.speed.cuda_graphs and (obstacle := self._against_graphs()):
+            raise LoadError(f"`speed.cuda_graphs` cannot work {obstacle}; leave it out")
+        super().tune(network, layout, expert)
+
+    def recorder(self, plan: Plan, count: int) -> graphs.Recorder | None:
+        wanted = stills.wants_graphs(self.spec, plan, count) and not self._against_graphs()
+        return graphs.recorder_for(self.runtime.device) if wanted else None
+
+    def _against_graphs(self) -> str | None:
+        """What the settings alone do not show."""
+        if graphs.recorder_for(self.runtime.device) is None:
+            return "without a GPU"
+        if any(resident.streamer for resident in self.tenant.residents.values()):
+            return "with the `speed.offload` that this card needs"
+        return None
 
 
 class Decoder(Stage, ABC):

@@ -7,13 +7,16 @@ from typing import Self
 from pydantic import Field
 
 from kinoray.grid import Grid
-from kinoray.request import Strict
+from kinoray.request import Plan, Strict
 from kinoray.source import Source
-from kinoray.spec import Defaults, ModelSpec, TwinSize
+from kinoray.spec import Defaults, TwinSize
+from kinoray.stills import StillSpec
 
 FILE = Source("circlestone-labs/Anima", "split_files/diffusion_models/anima-base-v1.0.safetensors")
 COMPONENTS = Source("circlestone-labs/Anima-Base-v1.0-Diffusers")
 SHARED_PARTS = ("text_encoder", "tokenizer", "t5_tokenizer", "scheduler", "vae")
+PADDED_TOKENS = 512
+"""The conditioner pads a shorter prompt to this length."""
 
 
 class AnimaOptions(Strict):
@@ -23,7 +26,7 @@ class AnimaOptions(Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnimaSpec(ModelSpec):
+class AnimaSpec(StillSpec):
     components: Source = COMPONENTS
     """What a single file borrows its other parts from, unless `components_path` is set."""
 
@@ -34,6 +37,9 @@ class AnimaSpec(ModelSpec):
 
     def sources(self) -> tuple[Source, ...]:
         return *map(self.part, SHARED_PARTS), *(self.transformer_files or [self.weights])
+
+    def can_share(self, plan: Plan) -> bool:
+        return plan.extra_params["max_sequence_length"] <= PADDED_TOKENS
 
     def twin(self, size: TwinSize) -> Self:
         twin = super().twin(size)

@@ -19,7 +19,7 @@ from kinoray.request import Plan
 from kinoray.runtime import Runtime
 from kinoray.sampling import Sampler, guide
 from kinoray.spec import ModelSpec
-from kinoray.stages import BLANK_TOKENS, Clip, Decoder, Denoiser, Encoder
+from kinoray.stages import BLANK_TOKENS, Clip, Decoder, Encoder, StillDenoiser
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class AnimaEncoder(Encoder):
         return Prompt(states, t5_ids)
 
 
-class AnimaDenoiser(Denoiser):
+class AnimaDenoiser(StillDenoiser):
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self.schedule = runtime.read(FlowMatchEulerDiscreteScheduler, spec.part("scheduler")).config
@@ -76,11 +76,11 @@ class AnimaDenoiser(Denoiser):
         named = nn.ModuleDict({"text_conditioner": self.conditioner})
         self.adapters.register(named, CONDITIONER_LAYOUT)
 
-    def denoise(
-        self, plan: Plan, conditioning: Conditioning, picture_latents: None, sampler: Sampler
+    def denoise_together(
+        self, plans: Sequence[Plan], conditionings: Sequence[Conditioning], sampler: Sampler
     ) -> Tensor:
-        dtype = self.runtime.dtype
-        shape = 1, self.transformer.config.in_channels, 1, plan.height // 8, plan.width // 8
+        plan, dtype, channels = plans[0], self.runtime.dtype, self.transformer.config.in_channels
+        shape = len(plans), channels, 1, plan.height // 8, plan.width // 8
         latents = sampler.noise(shape, torch.float32)
 
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(
@@ -91,17 +91,21 @@ class AnimaDenoiser(Denoiser):
         times = scheduler.timesteps.to(dtype) / scheduler.config.num_train_timesteps
 
         # The conditioner pads to 512 tokens with zeros. The model attends to those, so they stay.
-        prompts = marks.own_branch(conditioning.prompts)
-        passes = [self.conditioner(p.states.to(dtype), p.t5_ids) for p in prompts]
+        branches = zip(*(marks.own_branch(each.prompts) for each in conditionings), strict=True)
+        passes = [
+            torch.cat([self.conditioner(p.states.to(dtype), p.t5_ids) for p in prompts])
+            for prompts in branches
+        ]
         tokens = (plan.height // 16) * (plan.width // 16)
         if self.batches_guidance(tokens) and passes[0].shape == passes[-1].shape:
             passes = [torch.cat(passes)]
-        velocity = Velocity(self.transformer, passes, times, latents, sampler.cache)
+        velocity = Velocity(self.transformer, passes, times, latents, sampler)
+        scales = [each.guidance_scale for each in plans]
 
         def step(index: int, latents: Tensor) -> Tensor:
-            flow = velocity(latents, index)
-            if len(flow) == 2:
-                flow = guide(flow[:1], flow[1:], plan.guidance_scale)
+            flow, *unguided = velocity(latents, index)
+            if unguided:
+                flow = torch.stack(list(map(guide, flow, unguided[0], scales)))
             return scheduler.step(flow, scheduler.timesteps[index], latents).prev_sample
 
         return sampler.run(latents, step, [scheduler], frame=lambda x: x[0, :, 0])

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from kinoray.accel.attention import attend
-from kinoray.accel.cache import Cache
 from kinoray.accel.compile import varying
 from kinoray.accel.layout import Layout
 from kinoray.accel.parallel import marks
 from kinoray.families.anima.weights import CONDITIONER, ORIGINAL
 from kinoray.names import Renaming
+from kinoray.sampling import Sampler
 
 LAYOUT = Layout(
     blocks=("transformer_blocks",),
@@ -80,16 +80,21 @@ def _keys_and_values(attn: Any, tokens: Tensor) -> Pair:
 
 
 class Velocity:
-    """The network bound to one request: latents and a step's index in, velocities out."""
+    """The network bound to some stills: latents and a step's index in, velocities out."""
 
     def __init__(
-        self, network: Any, passes: Sequence[Tensor], times: Tensor, latents: Tensor, cache: Cache
+        self,
+        network: Any,
+        passes: Sequence[Tensor],
+        times: Tensor,
+        latents: Tensor,
+        sampler: Sampler,
     ) -> None:
-        """Each of `passes` is [prompts, tokens, width]: the contexts that run as one batch."""
-        self._network, self._cache = network, cache
+        """Each of `passes` is [branches x stills, tokens, width]: contexts that run as a batch."""
+        self._network, self._cache, self._graphs = network, sampler.cache, sampler.graphs
         self._blocks = list(network.transformer_blocks)
         self._rotary = marks.split_tokens(network.rope(latents), 0)
-        self._padding_mask = times.new_zeros(1, 1, *latents.shape[2:])
+        self._padding_mask = times.new_zeros(len(latents), 1, *latents.shape[2:])
         self._passes = [[block.remember(batch) for block in self._blocks] for batch in passes]
         self._shared, self._time = network.time_embed(times, times)
         time = functional.silu(self._time)
@@ -97,20 +102,24 @@ class Velocity:
         self._modulations = torch.stack(modulations, dim=1)
 
     def __call__(self, latents: Tensor, index: int) -> Tensor:
-        network, mask = self._network, self._padding_mask
-        image = network.patch_embed(torch.cat([latents.to(mask.dtype), mask], dim=1))
-        modulations = self._modulations[index].unbind()
+        """[branches, stills, channels, 1, height, width]."""
+        now = self._modulations[index], self._time[index, None], self._shared[index, None]
+        return self._graphs.run(self._forward, latents.to(self._padding_mask.dtype), *now)
+
+    def _forward(self, latents: Tensor, table: Tensor, time: Tensor, shared: Tensor) -> Tensor:
+        network, modulations = self._network, table.unbind()
+        image = network.patch_embed(torch.cat([latents, self._padding_mask], dim=1))
         own = marks.split_tokens(image.flatten(1, 3), 1)
         tokens = torch.cat([self._run(own, modulations, texts) for texts in self._passes])
-        tokens = network.norm_out(tokens, self._time[index, None], self._shared[index, None])
+        tokens = network.norm_out(tokens, time, shared)
         tokens = marks.join_branches(marks.join_tokens(network.proj_out(tokens)))
         # [prompts, rows, columns, 2, 2, channels] to [prompts, channels, 1, height, width]
         patches = tokens.view(len(tokens), *image.shape[2:4], 2, 2, -1)
-        return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, *latents.shape[1:])
+        return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, *latents.shape)
 
     def _run(self, image: Tensor, modulations: Sequence[Tensor], texts: list[Pair]) -> Tensor:
         def call(index: int, x: Tensor) -> Tensor:
             return self._blocks[index](x, modulations[index], texts[index], self._rotary)
 
-        x = image.repeat(len(texts[0][0]), 1, 1)
+        x = image.repeat(len(texts[0][0]) // len(image), 1, 1)
         return self._cache.run(len(texts), x, call, modulations[0][None])
