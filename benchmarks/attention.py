@@ -52,7 +52,7 @@ def contenders(given: Tensor, video: Video) -> Iterator[dict[str, Callable[[], T
 
     def sparse(density: float, kernel: Callable[..., Tensor] | None) -> Tensor:
         out = torch.empty_like(query)
-        attend_sparsely(query, key, value, video, density, out, kernel)
+        attend_sparsely(query, key, value, video, density, out, kernel=kernel)
         return out
 
     dense = {name: partial(kernel, query, key, value) for name, kernel in candidates.items()}

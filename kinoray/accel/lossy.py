@@ -1,16 +1,18 @@
 """Which steps and layers of a request approximate, and the attention that follows from that."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kinoray.accel import sparse
+from kinoray.accel import hopper, int8, sparse
 from kinoray.accel.attention import attend
 from kinoray.accel.late_fp8 import Switch
 from kinoray.accel.sparse import Video
@@ -86,17 +88,43 @@ def _holding(value: Any) -> Iterator[None]:
 def attend_video(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tensor:
     """`attend` among all of a video's tokens and its text, in this layer's manner."""
     chosen, techniques = _now.get()
-    if not (chosen.sparsity and chosen.video):
+    eight_bit = chosen.int8_attention and sparse.is_long(key.shape[1]) and _has_8_bits(query)
+    if not (eight_bit or chosen.sparsity):
         return attend(query, key, value, lengths)
-    techniques.add("sparse_attention")
+    if eight_bit:
+        techniques.add("int8_attention")
+    if lengths is None and not chosen.sparsity:
+        return _in_8_bits(query, key, value)
     ends = [key.shape[1]] * len(key) if lengths is None else lengths.tolist()
     mixed = query.new_empty(query.shape)
     for item, end in enumerate(ends):
         given = query[item], key[item, :end], value[item, :end]
-        sparse.attend_sparsely(*given, chosen.video, chosen.sparsity.density, mixed[item])
+        if chosen.sparsity and (video := chosen.video):
+            techniques.add("sparse_attention")
+            sparse.attend_sparsely(*given, video, chosen.sparsity.density, mixed[item], eight_bit)
+        else:
+            mixed[item] = _in_8_bits(*(each[None] for each in given))[0]
     return mixed
 
 
 @attend_video.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tensor:
     return query.new_empty(query.shape)
+
+
+def _in_8_bits(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if not query.is_cuda:
+        return attend(*int8.rounded(query, key, sparse.BLOCK), value)
+    from kinoray.accel.hopper import attention as ours
+
+    return ours.attend(query, key, value, eight_bit=True)
+
+
+def _has_8_bits(query: Tensor) -> bool:
+    if query.is_cuda and not hopper.takes(query):
+        _say_once("`speed.int8_attention_after` is left out: it needs a Hopper card (H100, H200)")
+        return False
+    return True
+
+
+_say_once = cache(logging.getLogger(__name__).warning)

@@ -2,7 +2,8 @@
 
 Tokens are put in an order in which neighbours in time and space share a block. For each head, a
 block of queries keeps the blocks of keys that a few of its queries attend to most. Text stays
-dense, as queries and as keys. On a GPU FlexAttention runs the kept blocks.
+dense, as queries and as keys. On Hopper our kernel runs the kept blocks, and on other
+cards FlexAttention.
 """
 
 import math
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from kinoray.accel import hopper, int8
 from kinoray.accel.attention import attend
 from kinoray.accel.compile import compiled, varying
 
@@ -47,10 +49,10 @@ def attend_sparsely(
     video: Video,
     density: float,
     out: Tensor,
+    eight_bit: bool = False,
     kernel: Callable[..., Tensor] | None = None,
 ) -> None:
     """All tensors are [tokens, heads, head size]. A benchmark may bring its own `kernel`."""
-    kernel = kernel or (by_flex if query.is_cuda else by_gathering)
     count = math.prod(video.grid)
     order = _order(video, len(query), query.device)
     tiled, text, keys = order[:count], order[count:], order[: len(key)]
@@ -58,20 +60,30 @@ def attend_sparsely(
         out[text] = attend(query[text][None], key[None], value[None])[0]
     query, key, value = query[tiled], key[keys], value[keys]
     kept = choose_blocks(query, key, density)
-    out[tiled] = kernel(query, key, value, kept)
+    if kernel is None and hopper.takes(query):
+        from kinoray.accel.hopper import attention as ours
+
+        mixed = ours.attend(query[None], key[None], value[None], kept, eight_bit)[0]
+    else:
+        kernel = kernel or (by_flex if query.is_cuda else by_gathering)
+        scored = int8.rounded(query, key, BLOCK) if eight_bit else (query, key)
+        mixed = kernel(*scored, value, kept)
+    _wide(out)[tiled] = _wide(mixed.contiguous())
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    """A scatter costs by the element, whatever its size."""
+    return tensor.flatten(1).view(torch.int64)
 
 
 def choose_blocks(query: Tensor, key: Tensor, density: float) -> Tensor:
     """[heads, blocks of queries, kept blocks of keys]. The keys beyond the queries are text."""
-    heads = query.shape[1]
     video_blocks, blocks = len(query) // BLOCK, math.ceil(len(key) / BLOCK)
     # Evenly spread over a block, and a stride that lines up with neither its rows nor its frames.
     starts = torch.arange(0, len(query), BLOCK, device=query.device)[:, None]
     spread = torch.arange(SAMPLES, device=query.device) * (BLOCK * 2 // 7 + 1) + BLOCK // 16
     samples = query[(starts + spread).flatten().clamp(max=len(query) - 1)] * key.shape[2] ** -0.5
-    scores = torch.stack(
-        [_weights(samples[:, head], key[: video_blocks * BLOCK, head]) for head in range(heads)]
-    )
+    scores = _weights(samples, key[: video_blocks * BLOCK]).unflatten(1, (-1, SAMPLES)).sum(2)
     best = scores.topk(math.ceil(density * video_blocks), sorted=False).indices
     rest = torch.arange(video_blocks, blocks, device=key.device).expand(*best.shape[:2], -1)
     return torch.cat([best, rest], dim=2).sort().values
@@ -111,9 +123,16 @@ def _flex() -> Callable[..., Any]:
 
 
 def _weights(samples: Tensor, key: Tensor) -> Tensor:
-    """[blocks of queries, blocks of keys], for one head at a time, to bound the memory."""
-    weights = (samples @ key.T).softmax(dim=1)
-    return weights.view(-1, SAMPLES, len(key) // BLOCK, BLOCK).sum((1, 3), dtype=torch.float32)
+    """[heads, samples, blocks of keys]: each block's share of a sample's attention."""
+    if hopper.takes(samples):
+        from kinoray.accel.hopper import keys
+
+        return keys.weights(samples, key)
+    shares = (  # One head at a time, to bound the memory.
+        (own @ keys.T).softmax(dim=1).unflatten(1, (-1, BLOCK)).sum(2, dtype=torch.float32)
+        for own, keys in zip(samples.unbind(1), key.unbind(1), strict=True)
+    )
+    return torch.stack(list(shares))
 
 
 @lru_cache(maxsize=4)
