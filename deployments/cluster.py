@@ -12,11 +12,13 @@ from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from deployments import policy
+from kinoray import stills
 from kinoray.errors import KinorayError, SettingsError
 from kinoray.jobs.calls import Call, Event, Fault, WorkerLost, patiently, pause
 from kinoray.jobs.record import Backlog
 from kinoray.jobs.store import JobStore
 from kinoray.placement import STAGES, Node, Pool, capacity, describe, misfit, require_shared_state
+from kinoray.request import Plan
 from kinoray.scaling import Allotment, allot
 from kinoray.settings import Settings
 
@@ -104,6 +106,10 @@ class Cluster:
                 replicas = max(min(self._running.get(name, 0), allotted[name]), 1)
                 slots[model] = math.ceil(replicas * each / self._settings.ingress.replicas)
         return slots
+
+    def room(self, plan: Plan) -> int:
+        pool = self._pool.get((plan.model, "denoiser"))
+        return stills.room(pool.specs[0], plan) if pool else 1
 
     def obstacle(self, model: str) -> KinorayError | None:
         reason = self._obstacles.get(model)

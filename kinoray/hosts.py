@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
+from kinoray import stills
 from kinoray.accel.cache import Cache
 from kinoray.accel.fit import LOADING_BYTES
 from kinoray.accel.graphs import Graphs
@@ -203,6 +204,10 @@ class DenoiserHost(Host[Denoiser]):
         super().__init__(specs, runtime)
         self._loras = loras
 
+    def room(self, plan: Plan) -> int:
+        """How many such outputs `denoise_together` should be given at most."""
+        return stills.room(self._specs[plan.model], plan)
+
     def _expect(self, stage: Denoiser, plan: Plan, count: int) -> int:
         return stage.expect(plan, count) if isinstance(stage, StillDenoiser) else stage.expect(plan)
 
@@ -211,6 +216,9 @@ class DenoiserHost(Host[Denoiser]):
             size = f"{plan.width}x{plan.height}, {plan.num_frames} frames"
             try:
                 seconds = self.denoise(plan, *stage.blank(plan)).usage.seconds
+                if self.room(plan) > 1:  # A second size of batch compiles for every size.
+                    with suppress(OutOfMemory):  # Jobs find that out too, and run alone.
+                        self.denoise_together([Still(plan, stage.blank(plan)[0])] * 2)
             except KinorayError as error:
                 raise LoadError(f"{plan.model} cannot warm up at {size}: {error}") from None
             log.info("%s: warmed up at %s, in %.1f s", plan.model, size, seconds)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from kinoray import stills
 from kinoray.catalog import TINY_PREFIX, Catalog
 from kinoray.errors import SettingsError
 from kinoray.settings import Settings, StageSettings, Workers
@@ -40,6 +41,11 @@ class Pool:
     @property
     def ranks(self) -> int:
         return self.specs[0].parallel.ranks(self.stage)
+
+    @property
+    def batch(self) -> int:
+        """The most calls that a replica works on at once."""
+        return stills.most(self.specs[0]) if self.stage == "denoiser" else 1
 
     @property
     def needs(self) -> dict[str, float]:

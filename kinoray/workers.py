@@ -1,7 +1,8 @@
 """What a stage's replica does with a call: fetch its inputs, take a turn, store what it made.
 
-One thread does all the computing, one call at a time. Everything else (the database, storage,
-serialising) happens around it, so the next call's inputs are ready when the last call ends.
+One thread does all the computing, for one call or one batch of stills at a time. Everything else
+(the database, storage, serialising) happens around it, so the next call's inputs are ready when the
+last call ends.
 """
 
 import asyncio
@@ -9,17 +10,18 @@ import io
 import logging
 import os
 import time
-from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from kinoray.errand import Errand, Reporter
-from kinoray.errors import KinorayError
-from kinoray.hosts import DenoiserHost, EncoderHost, Host, VaeHost
+from kinoray.errors import KinorayError, OutOfMemory
+from kinoray.hosts import DenoiserHost, EncoderHost, Host, Still, VaeHost
 from kinoray.jobs.calls import (
     Busy,
     Call,
@@ -29,10 +31,12 @@ from kinoray.jobs.calls import (
     Fault,
     Idle,
     Interrupted,
+    may_share,
     patiently,
 )
 from kinoray.jobs.record import Lease, LeaseLost
 from kinoray.jobs.store import JobStore
+from kinoray.line import Line, Waiting
 from kinoray.progress import Result, Step, Usage
 from kinoray.scratch import scratch_folder
 from kinoray.settings import Settings
@@ -137,54 +141,53 @@ class Worker(Generic[Hosting]):
     async def _compute(
         self, errand: Errand, work: Callable[[], Value], loading: bool = False
     ) -> Value:
-        call, device = errand.call, self.host.runtime.device
+        return await _await_thread(errand, self._thread.submit(self._turn, [errand], work, loading))
+
+    def _turn(
+        self, errands: Sequence[Errand], work: Callable[[], Value], loading: bool = False
+    ) -> Value:
+        """On the thread, the work of one call or of several that share a pass."""
+        call, device = errands[0].call, self.host.runtime.device
+        job_ids = [each.call.lease.job_id for each in errands]
+
+        def tell(event: Event) -> None:
+            for errand in errands:
+                errand.tell(event)
 
         def on_wait() -> None:
-            if errand.stopped:
+            if all(errand.stopped for errand in errands):
                 raise Interrupted("it was stopped while it waited for the card")
             if not loading:
                 self._moved_at = time.monotonic()
 
-        def turn() -> Value:
-            if errand.stopped:
-                raise Interrupted("it was stopped before its turn")
-            errand.tell(Busy(loading, device.type == "cuda"))
-            if call.repeat:
-                time.sleep(TELL_SECONDS)  # so that a job which kills at once is still found out
-            started = time.monotonic()
-            self._moved_at = None if loading else started
-            self.host.on_wait, self.host.job_id = on_wait, call.lease.job_id
-            try:
-                value = work()
-            except Interrupted:
-                raise
-            except Exception as error:
-                if not _works(device):
-                    errand.tell(Failed(_fault(call, error)))
-                    log.error("%s: the GPU context is broken; leaving", call.lease.job_id)
-                    time.sleep(TELL_SECONDS)
-                    os._exit(1)  # Only a new process gets a new context, and Serve starts one.
-                raise
-            finally:
-                self._moved_at = None
-            errand.tell(Idle())
-            did = "load" if loading else call.action
-            log.info(
-                "%s: %s %s took %.2f s",
-                call.lease.job_id,
-                call.stage,
-                did,
-                time.monotonic() - started,
-            )
-            return value
-
-        errand.computing = True
+        if all(errand.stopped for errand in errands):
+            raise Interrupted("it was stopped before its turn")
+        tell(Busy(loading, device.type == "cuda", len(errands)))
+        if call.repeat:
+            time.sleep(TELL_SECONDS)  # so that a job which kills at once is still found out
+        started = time.monotonic()
+        self._moved_at = None if loading else started
+        self.host.on_wait, self.host.job_id = on_wait, call.lease.job_id
         try:
-            value = await asyncio.get_running_loop().run_in_executor(self._thread, turn)
+            value = work()
+        except Interrupted:
+            raise
+        except Exception as error:
+            if not _works(device):
+                fault = _fault(call, error)
+                tell(Failed(fault if len(errands) == 1 else Interrupted(f"in a batch, {fault}")))
+                log.error("%s: the GPU context is broken; leaving", ", ".join(job_ids))
+                time.sleep(TELL_SECONDS)
+                os._exit(1)  # Only a new process gets a new context, and Serve starts one.
+            raise
         finally:
-            errand.computing = False
-        if errand.stopped:
-            raise Interrupted("it was stopped")
+            self._moved_at = None
+        tell(Idle())
+        did = "load" if loading else call.action
+        seconds = (time.monotonic() - started) / len(errands)
+        shared = f", its share of a batch of {len(errands)}" if len(errands) > 1 else ""
+        for job_id in job_ids:
+            log.info("%s: %s %s took %.2f s%s", job_id, call.stage, did, seconds, shared)
         return value
 
     async def _read(self, errand: Errand) -> list[bytes]:
@@ -222,6 +225,12 @@ class EncoderWorker(Worker[EncoderHost]):
 
 
 class DenoiserWorker(Worker[DenoiserHost]):
+    def __init__(
+        self, host: DenoiserHost, settings: Settings, courier: Courier, thread: ThreadPoolExecutor
+    ) -> None:
+        super().__init__(host, settings, courier, thread)
+        self.line = Line()
+
     async def _work(self, errand: Errand) -> None:
         call = errand.call
         conditioning, pictures = await self._receive(errand)
@@ -236,14 +245,58 @@ class DenoiserWorker(Worker[DenoiserHost]):
             reporter.on_step(step)
 
         work = partial(self.host.denoise, plan, conditioning, pictures, on_step, checkpoint)
+        room = self.host.room(plan) if may_share(call.lease) and not call.repeat else 1
         try:
-            result = await self._compute(errand, work)
+            if room == 1:
+                result = await self._compute(errand, work)
+            else:
+                waiting = Waiting(errand, Still(plan, conditioning, on_step), room, work)
+                self.line.join(waiting)
+                self._thread.submit(self._lead, waiting)
+                result = await _await_thread(errand, waiting.outcome)
             await self._hand_over(errand, result)
             key = call.lease.key(call.index, "latents")
             await patiently(self._blobs.put, key, await asyncio.to_thread(_pack, result.value))
             await patiently(self._store.save_latents, call.lease, call.index, key)
         finally:
             reporter.close()
+
+    def _lead(self, first: Waiting) -> None:
+        """On the thread: run a still with those like it that are waiting, if there are any."""
+        batch = self.line.take(first)
+        if len(batch) > 1 and self._together(batch):
+            return
+        for each in batch:
+            try:
+                result = self._turn([each.errand], each.alone)
+            except (Interrupted, KinorayError) as error:
+                each.settle(error.with_traceback(None))  # or tensors would wait for the collector
+            except Exception as error:
+                each.settle(error)
+            else:
+                each.settle(result if len(batch) == 1 else _after_fallback(result))
+
+    def _together(self, batch: list[Waiting]) -> bool:
+        """Settle every still, or else none."""
+        errands = [each.errand for each in batch]
+        try:
+            outcomes = self._turn(
+                errands, partial(self.host.denoise_together, [each.still for each in batch])
+            )
+        except Exception as error:
+            if isinstance(error, OutOfMemory):
+                self.line.overflowed(batch)
+            for errand in errands:
+                errand.tell(Idle())
+                log.warning(
+                    "%s: runs alone, as a batch of %d stopped: %s",
+                    *(errand.call.lease.job_id, len(batch), str(error)),
+                    exc_info=not isinstance(error, Interrupted | KinorayError),
+                )
+            return False
+        for each, outcome in zip(batch, outcomes, strict=True):
+            each.settle(outcome)
+        return True
 
 
 class VaeWorker(Worker[VaeHost]):
@@ -270,6 +323,23 @@ class VaeWorker(Worker[VaeHost]):
         await patiently(self._store.save_files, call.lease, call.index, keys)
         errand.tell(Done(None, result.usage))
         return None
+
+
+async def _await_thread(errand: Errand, outcome: Future[Value]) -> Value:
+    errand.computing = True
+    try:
+        value = await asyncio.wrap_future(outcome)
+    finally:
+        errand.computing = False
+        del outcome  # Its error's traceback holds this frame, and a cycle would keep the tensors.
+    if errand.stopped:
+        raise Interrupted("it was stopped")
+    return value
+
+
+def _after_fallback(result: Result[Any]) -> Result[Any]:
+    techniques = tuple(sorted({*result.usage.techniques, "request_batching_fallback"}))
+    return Result(result.value, replace(result.usage, techniques=techniques))
 
 
 def _stop(errand: Errand, task: asyncio.Task[None]) -> None:

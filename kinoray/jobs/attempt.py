@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from kinoray.errors import KinorayError
@@ -22,6 +23,7 @@ from kinoray.jobs.calls import (
     Stages,
     Stepped,
     WorkerLost,
+    may_share,
     patiently,
     pause,
 )
@@ -54,6 +56,13 @@ class Attempt:
     ) -> None:
         self.job = job
         self.needs_denoiser = any(not (out.files or out.latents) for out in job.outputs)
+        room = stages.room(job.plan) if may_share(job.lease) else 1
+        self._at_once = min(room, len(job.outputs))
+        self.share = Fraction(self._at_once, room)
+        """How much of a denoiser's pass it fills."""
+        self._steps = [
+            job.plan.steps_per_output if out.files or out.latents else 0 for out in job.outputs
+        ]
         self._store = store
         self._stages = stages
         self._changed = changed
@@ -108,6 +117,8 @@ class Attempt:
         self._loads = {stage: self._spawn(self._call(self._ask(stage, "load"))) for stage in stages}
         values = await self._encode() if self.needs_denoiser else ()
         decodes: list[Task] = []
+        unmade = [index for index, out in enumerate(job.outputs) if not (out.files or out.latents)]
+        denoises: dict[int, Task] = {}
         for index, output in enumerate(job.outputs):
             if output.files:
                 continue
@@ -117,7 +128,11 @@ class Attempt:
                 for decode in decodes:
                     if decode.done():
                         decode.result()
-                latents = {"values": (await self._denoise(index, values),)}
+                if index not in denoises:
+                    denoises = await self._denoise(unmade[: self._at_once], values)
+                    del unmade[: self._at_once]
+                latents = {"values": (await denoises[index],)}
+                self._steps[index] = job.plan.steps_per_output
             decodes.append(
                 self._spawn(self._decode(self._ask("vae", "decode", index=index, **latents)))
             )
@@ -138,14 +153,16 @@ class Attempt:
         conditioning, *pictures = await asyncio.gather(*calls)
         return conditioning, pictures[0] if pictures else None
 
-    async def _denoise(self, index: int, values: tuple[Any, ...]) -> Any:
-        output = self.job.outputs[index]
+    async def _denoise(self, indices: list[int], values: tuple[Any, ...]) -> dict[int, Task]:
+        """Ask for these outputs at once, so that they may share a pass."""
         await self._loaded("denoiser")
         self._report(stage="waiting", loading=False)
-        keys = (output.checkpoint,) if output.checkpoint else ()
-        return await self._call(
-            self._ask("denoiser", "denoise", index=index, values=values, keys=keys)
-        )
+        calls = {}
+        for index in indices:
+            keys = (key,) if (key := self.job.outputs[index].checkpoint) else ()
+            call = self._ask("denoiser", "denoise", index=index, values=values, keys=keys)
+            calls[index] = self._spawn(self._call(call))
+        return calls
 
     async def _decode(self, call: Call) -> None:
         await asyncio.shield(self._loads["vae"])
@@ -190,9 +207,12 @@ class Attempt:
             except BaseException as error:
                 await answer.aclose()
                 if busy and not busy.loading:
-                    self._charge(call, Usage(time.monotonic() - since, 0, 0, busy.on_gpu, (), None))
+                    seconds = (time.monotonic() - since) / busy.sharers
+                    self._charge(call, Usage(seconds, 0, 0, busy.on_gpu, (), None))
                 if not isinstance(error, WorkerLost):
                     raise
+                if busy and busy.sharers > 1:
+                    raise Interrupted(f"the {call.stage} died in a shared pass: {error}") from None
                 if busy:
                     doing = "loading the model for" if busy.loading else "working on"
                     raise WorkerLost(
@@ -211,7 +231,8 @@ class Attempt:
             case Busy(loading=loading):
                 self._report(stage="loading" if loading else "denoising", loading=loading)
             case Stepped(done):
-                self._report(step=call.index * call.plan.steps_per_output + done)
+                self._steps[call.index] = done
+                self._report(step=sum(self._steps))
             case Previewed(key):
                 self._report(preview=key)
 

@@ -42,6 +42,8 @@ class Busy:
 
     loading: bool
     on_gpu: bool
+    sharers: int = 1
+    """The calls in its pass. Several divide the time, and none of them takes the blame."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,16 @@ class Stages(Protocol):
     def slots(self) -> Mapping[str, int]:
         """For each model, how many of this runner's jobs may be at or before the denoiser."""
 
+    def room(self, plan: Plan) -> int:
+        """How many such outputs can share a pass of the denoiser, and so one slot."""
+
     def obstacle(self, model: str) -> KinorayError | None:
         """Why the model's jobs cannot run at all."""
+
+
+def may_share(lease: Lease) -> bool:
+    """A job that is claimed again may have a checkpoint or have killed a replica, so runs alone."""
+    return lease.token == 1
 
 
 async def patiently(function: Callable[..., Value], *args: Any, **named: Any) -> Value:

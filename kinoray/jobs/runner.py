@@ -6,9 +6,10 @@ higher priority or another caller's turn can still overtake them.
 
 import asyncio
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from fractions import Fraction
 
 from kinoray.jobs.attempt import Attempt
 from kinoray.jobs.calls import Stages, patiently, pause
@@ -68,9 +69,12 @@ class Runner:
                 await asyncio.wait(self._attempts, timeout=HAND_BACK_SECONDS)
 
     def _open_models(self) -> list[str]:
-        attempts = self._attempts.values()
-        held = Counter(attempt.job.plan.model for attempt in attempts)
-        ahead = Counter(attempt.job.plan.model for attempt in attempts if attempt.needs_denoiser)
+        held: dict[str, Fraction] = defaultdict(Fraction)
+        ahead: dict[str, Fraction] = defaultdict(Fraction)
+        for attempt in self._attempts.values():
+            held[attempt.job.plan.model] += attempt.share
+            if attempt.needs_denoiser:
+                ahead[attempt.job.plan.model] += attempt.share
         return [
             model
             for model, slots in self._stages.slots().items()

@@ -62,6 +62,9 @@ class LocalStages:
     def slots(self):
         return self._slots
 
+    def room(self, plan):
+        return self.workers["denoiser"].host.room(plan)
+
     def obstacle(self, model):
         return None
 
