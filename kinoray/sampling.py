@@ -150,6 +150,8 @@ class BatchSampler(Sampler):
     def _report(
         self, first: int, index: int, before: Any, after: Any, schedulers: Sequence[Any], frame: Any
     ) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # A kernel's fault shows here, and is no row's.
         for at, row in enumerate(self._rows):
             if at not in self.stopped:
                 try:

@@ -1,5 +1,6 @@
 """CUDA graphs and shared passes in one process. A GPU host runs this with no server packages."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -270,6 +271,7 @@ def test_real_graphs_give_their_memory_back_however_a_request_ends(anima):
         alone(model)
         with pytest.raises(Stop):
             alone(model, stop_at(3))
+        gc.collect()  # The error's traceback holds the request's tensors.
     assert torch.cuda.memory_reserved() <= held
     with (
         model.denoiser.transformer.proj_out.register_forward_hook(fail),
@@ -277,6 +279,7 @@ def test_real_graphs_give_their_memory_back_however_a_request_ends(anima):
     ):
         alone(model)
     assert gap(alone(model), truth) == 0
+    gc.collect()
     torch.cuda.empty_cache()
     assert {tuple(each["segment_pool_id"]) for each in torch.cuda.memory_snapshot()} == {(0, 0)}
 
