@@ -70,7 +70,7 @@ def _stage(pool: Pool, settings: Settings) -> dict[str, Any]:
         "name": pool.name,
         **({"placement_group_bundles": bundles} if pool.ranks > 1 else {}),
         "ray_actor_options": resources,
-        "max_ongoing_requests": few if pool.stage == "denoiser" else 1000,
+        "max_ongoing_requests": few * pool.batch if pool.stage == "denoiser" else 1000,
         "autoscaling_config": AutoscalingConfig(
             policy=AutoscalingPolicy(policy_function=allotted),
             min_replicas=chosen.min_replicas,

@@ -257,7 +257,7 @@ def test_a_warmed_shape_compiles_nothing_for_any_batch(compiler):
 
 def test_a_backlog_is_batched_through_serve(tmp_path, tiny):
     long = {"num_inference_steps": 200}
-    settings = {"models": {ANIMA: {}}, "stages": ONE_THREAD, "runner": {"ahead": 7}}
+    settings = {"models": {ANIMA: {}}, "stages": ONE_THREAD}
     with Graph(tmp_path, settings) as graph:
         painter, jobs = Painter(graph.url), [long | {"seed": seed} for seed in range(8)]
         ids = [painter.submit(**fields) for fields in jobs]
