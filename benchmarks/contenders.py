@@ -1,11 +1,12 @@
 """Time one request in this process: by stock diffusers, by tuned diffusers, and by our stages."""
 
 import gc
+import math
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,7 @@ from kinoray.media.pictures import fit, open_picture
 from kinoray.request import Plan
 
 COMPARED_FRAMES = 5
+ROUNDS, ROUND_SECONDS = 3, 0.06
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Timing:
     """From the last step to the finished file."""
     request: float
     peak_gib: float
+    decode_gib: float = 0
+    """What decoding takes beside the weights."""
     frames: np.ndarray | None = field(default=None, repr=False)
 
     @property
@@ -48,6 +52,31 @@ def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Median milliseconds. The calls take turns, since a card's clock falls as it heats."""
+
+    def seconds(call: Callable[[], object], times: int) -> float:
+        started = now()
+        for _ in range(times):
+            call()
+        return (now() - started) / times
+
+    for call in calls.values():
+        call()
+    counts = {name: math.ceil(ROUND_SECONDS / seconds(call, 1)) for name, call in calls.items()}
+    rounds = [{name: seconds(calls[name], counts[name]) for name in calls} for _ in range(ROUNDS)]
+    return {name: 1000 * statistics.median(each[name] for each in rounds) for name in calls}
+
+
+def _peak_gib() -> float:
+    """Since the last call."""
+    if not torch.cuda.is_available():
+        return 0
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    torch.cuda.reset_peak_memory_stats()
+    return peak
 
 
 def release() -> None:
@@ -80,6 +109,7 @@ def time_ours(pipeline: LocalPipeline, plan: Plan, pictures: list[bytes]) -> Tim
         decode=usage["decode"].seconds,
         request=request,
         peak_gib=max(used.peak_memory_mb for used in usage.values()) / 1024,
+        decode_gib=(usage["decode"].peak_memory_mb - torch.cuda.memory_allocated() / 2**20) / 1024,
         frames=np.stack(kept),
     )
 
@@ -89,6 +119,7 @@ def time_diffusers(
 ) -> Timing:
     """Every pipeline counts its steps on a progress bar, so the bar marks the stages."""
     marks: list[float] = []
+    peaks: list[float] = []
 
     def from_pipeline() -> bool:  # the compiler has progress bars too
         return sys._getframe(2).f_globals["__name__"].startswith("diffusers.")
@@ -101,10 +132,9 @@ def time_diffusers(
     def update(bar: Any, steps: int = 1) -> None:
         if from_pipeline():
             marks.append(now())
+            peaks.append(_peak_gib())
 
-    on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
+    _peak_gib()
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(tqdm, "__enter__", enter),
@@ -119,6 +149,7 @@ def time_diffusers(
         else:
             write_output(Path(folder), plan, [_levels(made.frames)], sound)
         ended = now()
+    peaks.append(_peak_gib())
     if len(marks) != plan.total_steps + 1:
         raise RuntimeError(f"saw {len(marks) - 1} steps of {plan.total_steps}")
     return Timing(
@@ -126,7 +157,8 @@ def time_diffusers(
         steps=list(np.diff(marks)),
         decode=ended - marks[-1],
         request=ended - started,
-        peak_gib=torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0,
+        peak_gib=max(peaks),
+        decode_gib=peaks[-1] - torch.cuda.memory_allocated() / 2**30,
         frames=_levels(made.frames[:COMPARED_FRAMES]),
     )
 

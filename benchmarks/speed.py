@@ -2,18 +2,18 @@
 
     python -m benchmarks.speed hunyuan-1.5-480p-t2v:832x480x33:30 --http
 
-A case is MODEL:[WIDTHxHEIGHTx]FRAMES:STEPS. Each contender makes a short cold request,
-which gives the drift from stock, and then the timed one. See docs/performance.md.
+A case is MODEL:[WIDTHxHEIGHTx]FRAMES:STEPS. See docs/performance.md.
 """
 
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -41,6 +41,7 @@ PROMPT = (
 CASE = re.compile(r"(?P<model>[^:]+):(?:(?P<width>\d+)x(?P<height>\d+)x)?(?P<frames>\d+):(\d+)")
 COLD_STEPS = 2
 """A first step is always exact, and diffusers' size-dependent schedules give NaN for only one."""
+WARMING_FRAMES = 17
 EXACT: dict[str, Any] = {"prompt_cache": False}
 """The timed request repeats the cold one's prompt, and must not find it cached."""
 
@@ -50,9 +51,11 @@ class Row:
     case: str
     contender: str
     timing: Timing
-    cold: float
-    """The first, short request, with any compiling. Over HTTP: with loading too."""
-    extrapolated: bool = False
+    """Its steps are those with all of the contender's techniques, and without compiling."""
+    cold: float | None = None
+    """A first, short request, with any compiling. Over HTTP: with loading too."""
+    whole: float | None = None
+    """A request of the model's default steps, put together from the timed parts."""
 
 
 def plan_of(catalog: Catalog, case: str, picture: Path | None) -> tuple[Plan, list[bytes]]:
@@ -63,6 +66,8 @@ def plan_of(catalog: Catalog, case: str, picture: Path | None) -> tuple[Plan, li
         {"prompt": PROMPT, "model": model, "seed": 0, "width": width, "height": height}
         | {"num_frames": frames, "num_inference_steps": steps}
     )
+    if int(steps) < COLD_STEPS:
+        raise typer.BadParameter(f"{case} needs at least {COLD_STEPS} steps")
     if catalog.choose(request).tasks != ("i2v",):
         return catalog.plan(request), []
     if picture is None:
@@ -76,49 +81,61 @@ def with_steps(plan: Plan, steps: int) -> Plan:
     return plan.model_copy(update={"num_inference_steps": min(steps, plan.num_inference_steps)})
 
 
-def measure(case: str, name: str, run: Callable[[Plan], Timing], plan: Plan, steps: int) -> Row:
-    cold, timed = run(with_steps(plan, COLD_STEPS)), run(with_steps(plan, steps))
-    left_out = plan.total_steps - len(timed.steps)
-    timed = replace(timed, request=timed.request + left_out * timed.step, frames=cold.frames)
-    return Row(case, name, timed, cold.request, extrapolated=left_out > 0)
+def ladder(eager: bool, fast: bool, additions: list[str]) -> list[dict[str, dict[str, Any]]]:
+    """Our contenders' `speed` settings by name. Each rung keeps what those before it added.
 
-
-def ladder(eager: bool, fast: bool, additions: list[str]) -> dict[str, dict[str, Any]]:
-    """Our contenders' `speed` settings by name. Each rung keeps what those before it added."""
-    rungs = {"exact, not compiled": EXACT | {"compile": False}} if eager else {}
-    speed = rungs["exact"] = EXACT
+    Rungs in one group differ only in what a request may turn off, so they share a loaded model.
+    """
+    speed, rungs = EXACT, {"exact": EXACT}
     if fast:
-        rungs["+ fp8_after"] = EXACT | {"fp8_after": FAST["fp8_after"]}
+        for name in list(FAST)[:-1]:
+            speed = rungs[f"+ {name}"] = speed | {name: FAST[name]}
         speed = rungs["fast"] = EXACT | {"preset": "fast"}
+    groups = [{"exact, not compiled": EXACT | {"compile": False}}, rungs] if eager else [rungs]
     for addition in additions:
         name, _, value = addition.partition("=")
-        speed = rungs[f"+ {addition}"] = speed | {name: loose(value)}
-    return rungs
+        speed = speed | {name: loose(value)}
+        groups.append({f"+ {addition}": speed})
+    return groups
 
 
 def steps_before_all(speed: Speed, count: int) -> int:
-    """A row's step is one with all of its techniques. Its request has the earlier steps too."""
-    shares = speed.fp8_after, speed.sparse_attention and speed.sparse_attention.dense_steps
-    return min(max((exact_steps(share, count) for share in shares if share), default=0), count - 1)
+    """How many of `count` steps come before the first that has all of these techniques."""
+    sparse = speed.sparse_attention and speed.sparse_attention.dense_steps
+    shares = speed.int8_attention_after, speed.fp8_after, sparse
+    waits = [exact_steps(share, count) for share in shares if share is not None]
+    return min(max(waits, default=0), count - 1)
+
+
+def whole(timing: Timing, steps: list[float]) -> float:
+    return timing.encode + sum(steps) + timing.decode
 
 
 def ours(
-    catalog: Catalog, case: str, name: str, plan: Plan, pictures: list[bytes], profile: bool
-) -> Row:
-    pipeline = LocalPipeline(catalog)
+    catalogs: dict[str, Catalog], case: str, plan: Plan, pictures: list[bytes], profile: bool
+) -> Iterator[Row]:
+    """One group of the ladder. The model is loaded, and compiled, as for its last rung."""
+    pipeline = LocalPipeline(list(catalogs.values())[-1])
     for host in (pipeline.encoder, pipeline.denoiser, pipeline.vae):
         host.load(plan.model)
     run = partial(contenders.time_ours, pipeline, pictures=pictures)
-    row = measure(case, name, run, plan, plan.num_inference_steps)
-    first = steps_before_all(
-        pipeline.denoiser.load(plan.model).spec.speed, plan.num_inference_steps
-    )
-    row = replace(row, timing=replace(row.timing, steps=row.timing.steps[first:]))
-    if profile:
-        with torch.profiler.profile() as profiler:
-            run(with_steps(plan, COLD_STEPS))
-        print(profiler.key_averages().table("self_device_time_total", 25, max_name_column_width=70))
-    return row
+    cold: float | None = run(with_steps(plan, COLD_STEPS)).request
+    count, steps = plan.num_inference_steps, list[float]()
+    for name, catalog in catalogs.items():
+        spec = catalog.find(plan.model)
+        with patch.object(pipeline.denoiser, "_lossy", return_value=spec.speed):
+            timing = run(plan)
+            if profile:
+                with torch.profiler.profile() as profiler:
+                    run(with_steps(plan, COLD_STEPS))
+                print(profiler.key_averages().table("self_device_time_total", 25))
+        timing = replace(timing, steps=timing.steps[steps_before_all(spec.speed, count) : count])
+        # Until this rung's technique sets in, its steps are those of the rungs before it.
+        usual = spec.defaults.num_inference_steps
+        first = steps_before_all(spec.speed, usual)
+        steps = steps[:first] + [timing.step] * (usual - first)
+        yield Row(case, name, timing, cold, whole(timing, steps) if len(steps) == usual else None)
+        cold = None
 
 
 def theirs(
@@ -126,32 +143,32 @@ def theirs(
     case: str,
     plan: Plan,
     pictures: list[bytes],
-    steps: int,
     tile: bool,
     tune: bool,
     stock_writer: bool,
 ) -> Iterator[Row]:
-    stock = baseline(catalog.choose(Request(prompt=PROMPT, model=plan.model)), Runtime.detect())
+    spec = catalog.find(plan.model)
+    stock = baseline(spec, Runtime.detect())
     if tile:
         stock.pipeline.vae.enable_tiling()
     run = partial(contenders.time_diffusers, stock, pictures=pictures, stock_writer=stock_writer)
-    backends: list[Any] = []
 
-    def run_and_try_backends(plan: Plan) -> Timing:
-        if backends or not tune:
-            return run(plan)
-        with contenders.largest_attention() as caught:
-            timing = run(plan)
-        backends.extend(contenders.fastest_backends(caught.pop()))
-        return timing
+    def row(name: str, compiling: int) -> Row:
+        timing = run(plan)
+        timing = replace(timing, steps=timing.steps[compiling:])
+        steps = [timing.step] * spec.defaults.num_inference_steps
+        return Row(case, name, timing, whole=whole(timing, steps))
 
-    yield measure(case, "stock diffusers", run_and_try_backends, plan, steps)
+    brief = plan.model_copy(update={"num_frames": min(plan.num_frames, WARMING_FRAMES)})
+    with contenders.largest_attention() as caught:
+        run(with_steps(brief, COLD_STEPS))
+    backends = contenders.fastest_backends(caught.pop())
+    yield row("stock diffusers", 0)
     if tune:
         for transformer in contenders.transformers_of(stock):
             transformer.compile_repeated_blocks()
         with sdpa_kernel(backends, set_priority=True):
-            name = f"tuned diffusers ({backends[0].name.split('_')[0].lower()})"
-            yield measure(case, name, run, plan, steps)
+            yield row(f"tuned diffusers ({backends[0].name.split('_')[0].lower()})", 1)
 
 
 def degrees(gpus: int, mode: str) -> dict[str, int]:
@@ -169,8 +186,8 @@ def table(rows: list[Row]) -> str:
     stock = {row.case: row.timing for row in rows if row.contender == "stock diffusers"}
     lines = [
         "| Case | Contender | Step, s (range) | Speed-up | Encode, s | Decode, s | Request, s "
-        "| Cold, s | Peak GiB | PSNR, dB |",
-        "|" + "---|" * 10,
+        "| At default steps, s | Cold, s | Peak GiB | Decode, GiB | PSNR, dB |",
+        "|" + "---|" * 12,
     ]
     for row in rows:
         timing, base = row.timing, stock.get(row.case)
@@ -184,10 +201,14 @@ def table(rows: list[Row]) -> str:
         lines.append(
             f"| {row.case} | {row.contender} | {timing.step:.3f}{spread} | {speed_up} "
             f"| {timing.encode:.2f} | {timing.decode:.2f} "
-            f"| {timing.request:.2f}{'*' * row.extrapolated} | {row.cold:.0f} "
-            f"| {timing.peak_gib:.1f} | {psnr} |"
+            f"| {timing.request:.2f} | {_cell(row.whole)} | {_cell(row.cold)} "
+            f"| {timing.peak_gib:.1f} | {_cell(timing.decode_gib)} | {psnr} |"
         )
-    return "\n".join([*lines, "", "\\* Extrapolated from the timed steps."])
+    return "\n".join(lines)
+
+
+def _cell(figure: float | None) -> str:
+    return f"{figure:.1f}" if figure else ""
 
 
 def backlog_table(rows: list[Row], backlogs: dict[str, Backlog]) -> str:
@@ -220,7 +241,6 @@ def main(
     gpus: Annotated[int, typer.Option(min=1, help="Above 1: also a gang, through HTTP")] = 1,
     mode: Annotated[str, typer.Option(help="[cfg+]ulysses|ring|tensor[+shard]")] = "ulysses",
     baselines: Annotated[int, typer.Option(help="0: none; 1: stock; 2: stock and tuned")] = 2,
-    baseline_steps: Annotated[int, typer.Option(help="Steps to time for each baseline")] = 3,
     tile_baselines: Annotated[
         bool, typer.Option(help="For clips too long to decode whole")
     ] = False,
@@ -234,7 +254,8 @@ def main(
         entry = {"speed": speed} | ({} if published else {"twin": "full"})
         return {case.split(":")[0]: entry for case in cases}
 
-    rungs = {name: models_with(speed) for name, speed in ladder(eager, fast, add or []).items()}
+    groups = ladder(eager, fast, add or [])
+    rungs = {name: models_with(speed) for group in groups for name, speed in group.items()}
     catalogs = {name: Catalog(Settings.model_validate({"models": m})) for name, m in rungs.items()}
     models, catalog = rungs["exact"], catalogs["exact"]
     planned = {case: plan_of(catalog, case, picture) for case in cases}
@@ -256,12 +277,15 @@ def main(
                 print(json.dumps(figures | {"card": card}), file=file)
 
     for case, (plan, pictures) in planned.items():
-        for name, own in catalogs.items():
-            torch.compiler.reset()
-            record(ours(own, case, name, plan, pictures, profile))
+        torch.compiler.reset()
+        for group in groups:
+            for row in ours(
+                {name: catalogs[name] for name in group}, case, plan, pictures, profile
+            ):
+                record(row)
             contenders.release()
         if baselines:
-            how = baseline_steps, tile_baselines, baselines == 2, stock_writer
+            how = tile_baselines, baselines == 2, stock_writer
             for row in theirs(catalog, case, plan, pictures, *how):
                 record(row)
             contenders.release()

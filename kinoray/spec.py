@@ -79,7 +79,11 @@ class SparseAttention(Strict):
     """The transformer's first layers, which stay dense in every step."""
 
 
-FAST = {"fp8_after": 0.4, "sparse_attention": SparseAttention(density=0.3, dense_steps=0.6)}
+FAST = {
+    "int8_attention_after": 0,
+    "fp8_after": 0.4,
+    "sparse_attention": SparseAttention(density=0.3, dense_steps=0.65),
+}
 """Chosen by their drift on `demo`: see docs/performance.md."""
 
 

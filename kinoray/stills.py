@@ -10,7 +10,7 @@ from kinoray.errors import Refusal
 from kinoray.request import Plan
 from kinoray.spec import ModelSpec
 
-GRAPH_TOKENS = 2048
+GRAPH_TOKENS = 4096
 """By default, steps are replayed as graphs while a pass's stills have at most so many tokens."""
 BATCH_TOKENS = 4096
 """By default, stills share a pass while together they have at most so many tokens."""

@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from kinoray.accel import hopper
+
 FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
@@ -37,6 +39,14 @@ def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None = None) 
 
 
 def _dense(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if min(query.shape[1], key.shape[1]) >= hopper.FEWEST_TOKENS and hopper.takes(query):
+        from kinoray.accel.hopper import attention as ours
+
+        return ours.attend(query, key, value)
+    return by_torch(query, key, value)
+
+
+def by_torch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     with sdpa_kernel(FASTEST_FIRST, set_priority=True):
         return scaled_dot_product_attention(query, key, value).transpose(1, 2)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+from kinoray.accel.gelu import fuse_gelu
 from kinoray.accel.layout import Layout
 from kinoray.settings import home
 
@@ -18,6 +19,7 @@ RECOMPILE_LIMIT = 128
 
 def compile_blocks(network: nn.Module, layout: Layout) -> None:
     for block in layout.each_block(network):
+        fuse_gelu(block)
         # Not the whole call: hooks that bring the weights in must stay outside the graph.
         block.forward = compiled(block.forward)
 

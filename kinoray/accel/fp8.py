@@ -51,13 +51,16 @@ def multiply(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | Non
     """A linear layer's work, from an 8-bit weight and its [1, outputs] scales."""
     rows, scale = quantise(x.reshape(-1, weight.shape[1]))
     if x.is_cuda:
+        # cuBLAS has no kernel with a bias for a few long rows. A layer that narrows them is
+        # followed by a sum, into which the compiler moves its bias.
+        inside, bias = (bias, None) if weight.shape[1] <= len(weight) else (None, bias)
         # The kernel wants its second operand by columns, which the transposed weight is.
         product = torch._scaled_mm(
-            rows, weight.t(), scale, weight_scale, bias=bias, out_dtype=x.dtype, use_fast_accum=True
+            rows, weight.t(), scale, weight_scale, inside, out_dtype=x.dtype, use_fast_accum=True
         )
     else:
         product = functional.linear(rows.float(), weight.float()) * scale * weight_scale
-        product = (product if bias is None else product + bias).to(x.dtype)
+    product = (product if bias is None else product + bias).to(x.dtype)
     return product.view(*x.shape[:-1], len(weight))
 
 

@@ -32,7 +32,7 @@ class SwitchedLinear(nn.Linear):
 
 
 def wire(network: nn.Module, layout: Layout, device: torch.device, switch: Switch) -> None:
-    once = layout.outside_forward  # Nothing is gained where a layer runs once for a request.
-    for layer in fp8.layers_for("speed.fp8_after", network, layout, device, but=once):
+    idle = layout.outside_forward + layout.few_tokens  # These have no time to save.
+    for layer in fp8.layers_for("speed.fp8_after", network, layout, device, but=idle):
         layer.__class__ = SwitchedLinear
         vars(layer)["switch"] = switch

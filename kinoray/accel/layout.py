@@ -25,6 +25,8 @@ class Layout:
     """What single files hold beside the transformer, for parts that are loaded from elsewhere."""
     full_precision: tuple[str, ...] = ()
     """Layers of a block that FP8 leaves alone."""
+    few_tokens: tuple[str, ...] = ()
+    """Layers of a block that only text or sound passes, too little to repay quantising a weight."""
 
     def each_block(self, network: nn.Module) -> Iterator[nn.Module]:
         for path in self.blocks:

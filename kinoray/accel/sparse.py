@@ -21,7 +21,7 @@ from kinoray.accel import hopper, int8
 from kinoray.accel.attention import attend
 from kinoray.accel.compile import compiled, varying
 
-BLOCK = 128
+BLOCK = hopper.BLOCK
 TILE = 4, 4, 8
 """The frames, rows and columns of a block, away from the video's edges."""
 FEWEST_BLOCKS = 16

@@ -8,6 +8,20 @@ from tests.accel.test_sparse import dense
 from tests.support.memory import error
 
 
+@pytest.mark.parametrize("size", hopper.HEAD_SIZES)
+@pytest.mark.parametrize("eight_bit", [False, True])
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_it_builds_with_all_in_registers_and_its_products_overlapping(size, eight_bit, is_dense):
+    from kinoray.accel.hopper.launch import Variant, build
+
+    variant = Variant(size, eight_bit, is_dense)
+    code, report = build(variant)
+    assert code.startswith(b"\x7fELF") and " 0 bytes spill stores" in report
+    assert "serialized" not in report
+    # The groups share out exactly these. With fewer, they would wait for registers for ever.
+    assert f"Used {168 if variant.groups == 2 else 128} registers" in report
+
+
 @pytest.fixture(params=hopper.HEAD_SIZES)
 def draw(request):
     """Tensors of [batch, tokens, heads, head size], each a slice of a wider one."""
@@ -42,12 +56,14 @@ def test_it_is_dense_attention_at_any_length(draw, queries, keys):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("first", [-300, 300])
-def test_scores_may_rise_or_fall_by_hundreds(draw, first):
+@pytest.mark.parametrize("first", [-3000, -300, -30, 300])
+def test_scores_may_rise_or_fall_past_the_range_of_a_float(draw, first):
     query, key, value = draw(300, 2000, 2000)
     query[..., 0] = query.shape[3] ** 0.5
     key[..., 0] = torch.linspace(first, -first, 2000, device="cuda")[:, None]
     assert worst((query, key, value)) < 0.005
+    rounded = *int8.rounded(query.float(), key.float(), sparse.BLOCK), value
+    assert worst((query, key, value), rounded, eight_bit=True) < 0.02
 
 
 @pytest.mark.cuda
@@ -66,6 +82,8 @@ def test_it_keeps_to_the_chosen_blocks(draw, text):
     kept = torch.stack([sparse.choose_blocks(*pair, 0.3) for pair in zip(query, key, strict=True)])
     assert worst(given, kept=kept) < 0.005
     assert worst(given, kept=kept, eight_bit=True) < 0.02
+    key[:, -1] *= 100  # The last block, which is short, makes the references rise.
+    assert worst(given, kept=kept) < 0.005
 
 
 @pytest.mark.cuda

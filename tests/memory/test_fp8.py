@@ -95,11 +95,12 @@ def test_each_layer_is_quantised_before_the_next_is_read(monkeypatch):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("bias", [True, False])
-def test_the_kernel_agrees_with_the_cpu(bias):
+@pytest.mark.parametrize("width", [1024, 8192])
+def test_the_kernel_agrees_with_the_cpu(bias, width):
     torch.compiler.reset()
-    layer, _ = quantised(2048, 1024, bias, dtype=torch.bfloat16)
-    inputs = [torch.randn(2, rows, 2048).bfloat16() for rows in (1, 77, 300)]
-    inputs += [torch.randn(2048, 33).bfloat16().t(), torch.randn(1, 2048).bfloat16()]
+    layer, _ = quantised(width, 2048, bias, dtype=torch.bfloat16)
+    inputs = [torch.randn(2, rows, width).bfloat16() for rows in (1, 77, 300)]
+    inputs += [torch.randn(width, 33).bfloat16().t(), torch.randn(1, width).bfloat16()]
     expected = [layer(x) for x in inputs]
     compiled = torch.compile(layer.cuda(), fullgraph=True)
     for x, truth in zip(inputs, expected, strict=True):

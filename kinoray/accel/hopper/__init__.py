@@ -8,7 +8,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
+BLOCK = 128
 HEAD_SIZES = 64, 128
+FEWEST_TOKENS = 4096
+"""Dense attention among fewer is left to cuDNN."""
 
 
 def takes(query: Tensor) -> bool:

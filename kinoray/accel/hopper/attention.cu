@@ -1,19 +1,22 @@
 // Attention of bf16 tensors, dense or block-sparse, with scores from 16 or 8 bits.
 //
 // A thread block has GROUPS warpgroups, each with 64 queries of one head in its registers, and one
-// thread that fetches blocks of keys and values for all of them. A group weighs one block of keys
-// while the tensor cores mix the values of the block before. The CLUSTER thread blocks of a
+// thread that fetches blocks of keys and values for all of them. The CLUSTER thread blocks of a
 // cluster share each fetch.
 //
-// A row's reference score rises only when a weight would pass 2 to the HEADROOM. Weights have
-// float32's range, so that loses nothing, and the sums are almost never scaled again.
+// The usual softmax finds each row's highest score in every block, and scales its sums to match.
+// Weights have float32's range, so here the first block's highest stays the reference, which loses
+// nothing. Only where weights pass HEADROOM does a warp score that block again and raise it.
 //
 // The build defines SIZE (64 or 128), EIGHT_BIT, GROUPS, CLUSTER and STAGES.
 
 #include "instructions.cuh"
 
 constexpr int BLOCK = 128;
-constexpr float HEADROOM = 30;
+constexpr float HEADROOM = 0x1p40f;
+// Two groups have the registers to weigh one block while the one before is mixed. Three do not, and
+// fill each other's gaps instead. Where the tensor cores are the limit, taking turns at them helps.
+constexpr bool OVERLAP = GROUPS == 2, TURNS = SIZE == 128 && !EIGHT_BIT;
 constexpr int KEY_ROW = SIZE * (EIGHT_BIT ? 1 : 2), KEY_PANEL_ROW = KEY_ROW < 128 ? KEY_ROW : 128;
 constexpr int KEY_BYTES = BLOCK * KEY_ROW, VALUE_BYTES = BLOCK * SIZE * 2, PANEL = BLOCK * 128;
 constexpr int STAGE_BYTES = KEY_BYTES + VALUE_BYTES;
@@ -28,6 +31,9 @@ struct Arguments {
   int query_count, key_count, steps;
 };
 
+// Of a block of keys: its scale, and how many keys there are from its start on.
+struct Note { float scale; int left; };
+
 // Step i uses block i of the keys and block i - 1 of the values, which arrive in one stage.
 struct Ring {
   u32 start;
@@ -37,7 +43,10 @@ struct Ring {
   INLINE u32 values() const { return keys() + KEY_BYTES; }
   INLINE u32 full() const { return start + STAGES * STAGE_BYTES + stage * 32; }
   INLINE u32 empty() const { return full() + 8; }
-  INLINE u32 note() const { return full() + 16; }  // the keys' scale, and how many are left
+  INLINE u32 note() const { return full() + 16; }
+  INLINE Note read_note() const {
+    return {EIGHT_BIT ? __uint_as_float(load_shared(note())) : 1, int(load_shared(note() + 4))};
+  }
   INLINE void advance() {
     if (++stage == STAGES) stage = 0, lap ^= 1;
   }
@@ -66,18 +75,11 @@ INLINE void fetch(const Arguments& given, Ring ring) {
   }
 }
 
-INLINE float exp2_polynomial(float x) {
-  x = fmaxf(x, -125);
-  const float whole = x + 12582912.f, f = x - (whole - 12582912.f);
-  const float p = fmaf(fmaf(fmaf(0.05517167f, f, 0.24261112f), f, 0.69326099f), f, 0.99992807f);
-  return __int_as_float(__float_as_int(p) + (__float_as_int(whole) << 23));
-}
-
 // A thread's share of two rows, 8 apart. Of sums, place i is in row i / 2 % 2, at column
 // i / 4 * 8 + lane % 4 * 2 + i % 2. Sums are kept as bits, since scores may come as integers.
 struct Rows {
   u32 query[KEY_ROW / 8], scores[BLOCK / 2], weights[BLOCK / 4], mixed[SIZE / 2] = {};
-  float scale[2], reference[2] = {}, total[2] = {}, fade[2];
+  float scale[2], reference[2] = {}, total[2] = {}, added[2];
 
   INLINE void load(const unsigned short* from, int row, int column) {
     scale[row] = 1.44269504f * (SIZE == 64 ? 0.125f : 0.0883883476f);  // log2(e) / sqrt(SIZE)
@@ -118,72 +120,88 @@ struct Rows {
     products_commit();
   }
 
-  // Turns the scores into weights, in place. True if `mixed` has to fade.
-  template <bool IS_FIRST, bool IS_LAST>
-  INLINE bool weigh(u32 note) {
-    float key_scale, x[BLOCK / 2];
-    int left, top[4] = {};
-    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=f"(key_scale), "=r"(left) : "r"(note));
-    const float by[2] = {EIGHT_BIT ? scale[0] * key_scale : scale[0],
-                         EIGHT_BIT ? scale[1] * key_scale : scale[1]};
-    UNROLL for (int i = 0; i < BLOCK / 2; i++) {
-      const float score = EIGHT_BIT ? float(int(scores[i])) : __uint_as_float(scores[i]);
-      x[i] = fmaf(score, by[i / 2 % 2], -reference[i / 2 % 2]);
-      if (IS_LAST && i / 4 * 8 + i % 2 >= left - int(threadIdx.x % 4 * 2)) x[i] = -1e30f;
-      // Positive floats are ordered as their bits are, and integers compare three at a time.
-      if (i % 2) top[i / 2 % 4] = max(max(top[i / 2 % 4], __float_as_int(x[i - 1])), __float_as_int(x[i]));
+  // The same scores by one warp alone, which reads the swizzled keys itself.
+  INLINE void score_again(u32 keys) {
+    const u32 key = threadIdx.x % 32 / 4, swizzle = key * KEY_PANEL_ROW / 128 * 16;
+    UNROLL for (int i = 0; i < BLOCK / 2; i++) scores[i] = 0;
+    UNROLL for (int i = 0; i < KEY_ROW / 32; i++) {
+      const u32 row = keys + i / 4 * PANEL + key * KEY_PANEL_ROW + threadIdx.x % 4 * 4;
+      const u32 low = row + (i % 4 * 32 ^ swizzle);
+      UNROLL for (int j = 0; j < BLOCK / 8; j++)
+        times_8_keys(scores + 4 * j, query + 4 * i, load_shared(low + j * 8 * KEY_PANEL_ROW),
+                     load_shared((low ^ 16) + j * 8 * KEY_PANEL_ROW));
     }
-    const int highest = max(max(top[0], top[1]), max(top[2], top[3]));
-    const bool rises = IS_FIRST || __any_sync(~0u, highest > __float_as_int(HEADROOM));
-    if (rises) {
-      float rise[2] = {IS_FIRST ? -1e30f : 0, IS_FIRST ? -1e30f : 0};
-      UNROLL for (int i = 0; i < BLOCK / 2; i++) rise[i / 2 % 2] = fmaxf(rise[i / 2 % 2], x[i]);
-      UNROLL for (int row = 0; row < 2; row++) {
-        reference[row] += rise[row] = row_max(rise[row]);
-        if (!IS_FIRST) total[row] *= fade[row] = exp2_fast(-rise[row]);
-      }
-      UNROLL for (int i = 0; i < BLOCK / 2; i++) x[i] -= rise[i / 2 % 2];
-    }
-    UNROLL for (int i = 0; i < BLOCK / 2; i++) {
-      const float weight = POLY && i % (POLY ? POLY : 1) == 0 ? exp2_polynomial(x[i]) : exp2_fast(x[i]);
-      total[i / 2 % 2] += weight;
-      scores[i] = __float_as_uint(weight);
-    }
-    return rises;
   }
 
-  INLINE void round_weights() {
+  // In powers of two above the reference.
+  template <bool MAY_BE_SHORT>
+  INLINE float level(int i, Note note) const {
+    const float score = EIGHT_BIT ? float(int(scores[i])) : __uint_as_float(scores[i]);
+    const float by = EIGHT_BIT ? scale[i / 2 % 2] * note.scale : scale[i / 2 % 2];
+    if (MAY_BE_SHORT && i / 4 * 8 + i % 2 >= note.left - int(threadIdx.x % 4 * 2)) return -1e30f;
+    return fmaf(score, by, -reference[i / 2 % 2]);
+  }
+
+  // Moves each reference to its row's highest score, and returns by how much, but at least `least`.
+  template <bool MAY_BE_SHORT>
+  INLINE float2 raise(Note note, float least) {
+    float rise[2] = {least, least};
+    UNROLL for (int i = 0; i < BLOCK / 2; i++)
+      rise[i / 2 % 2] = fmaxf(rise[i / 2 % 2], level<MAY_BE_SHORT>(i, note));
+    const float2 before = {reference[0], reference[1]};
+    UNROLL for (int row = 0; row < 2; row++) reference[row] += row_max(rise[row]);
+    return {reference[0] - before.x, reference[1] - before.y};
+  }
+
+  // Turns the scores into weights, in place.
+  template <bool MAY_BE_SHORT>
+  INLINE void weigh(Note note) {
+    UNROLL for (int i = 0; i < BLOCK / 2; i++) {
+      const float weight = exp2_fast(level<MAY_BE_SHORT>(i, note));
+      added[i / 2 % 2] = i == 0 || i == 2 ? weight : added[i / 2 % 2] + weight;
+      scores[i] = __float_as_uint(weight);
+    }
+  }
+
+  INLINE void accept_weights() {
+    total[0] += added[0], total[1] += added[1];
     UNROLL for (int i = 0; i < BLOCK / 4; i++)
       weights[i] = pack_bf16(__uint_as_float(scores[2 * i]), __uint_as_float(scores[2 * i + 1]));
   }
 
-  template <bool IS_LAST>
+  // Begins and ends with the ring's stage arrived.
+  template <bool MAY_BE_SHORT>
   INLINE void step(Ring& ring, int group) {
-    // The groups take turns at the tensor cores, so that one weighs while another multiplies.
+    const Ring used = ring;
+    const Note note = used.read_note();
     if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
     if (OVERLAP) {
-      begin_scores(ring.keys());
-      begin_mixing(ring.values());
+      begin_scores(used.keys());
+      begin_mixing(used.values());
     } else {
-      begin_mixing(ring.values());
+      begin_mixing(used.values());
       products_wait<0>(mixed);
-      begin_scores(ring.keys());
+      begin_scores(used.keys());
     }
-    if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(1 + (group + 1) % GROUPS) : "memory");
+    if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
     products_wait<OVERLAP>(scores);
-    const bool fades = weigh<false, IS_LAST>(ring.note());
+    weigh<MAY_BE_SHORT>(note);
     UNROLL for (int i = 0; i < BLOCK / 2; i++) asm volatile("" : "+r"(scores[i])::"memory");
-    const u32 empty = ring.empty();
     ring.advance();
     // This wait is a loop, which keeps the assembler from moving the next one above the weighing.
     barrier_wait(ring.full(), ring.lap);
     if (OVERLAP) products_wait<0>(mixed);
-    barrier_arrive(empty, threadIdx.x % 32);
-    if (fades) {
+    if (__any_sync(~0u, added[0] + added[1] > HEADROOM)) {
+      score_again(used.keys());
+      const float2 rise = raise<MAY_BE_SHORT>(note, 0);
+      const float fade[2] = {exp2_fast(-rise.x), exp2_fast(-rise.y)};
+      total[0] *= fade[0], total[1] *= fade[1];
       UNROLL for (int i = 0; i < SIZE / 2; i++)
         mixed[i] = __float_as_uint(__uint_as_float(mixed[i]) * fade[i / 2 % 2]);
+      weigh<MAY_BE_SHORT>(note);
     }
-    round_weights();
+    barrier_arrive(used.empty(), threadIdx.x % 32);
+    accept_weights();
   }
 };
 
@@ -200,13 +218,15 @@ INLINE void compute(const Arguments& given, Ring ring, int group) {
   barrier_wait(ring.full(), ring.lap);
   rows.begin_scores(ring.keys());
   products_wait<0>(rows.scores);
-  rows.weigh<true, true>(ring.note());
+  const Note note = ring.read_note();
+  rows.raise<true>(note, -1e30f);
+  rows.weigh<true>(note);
   barrier_arrive(ring.empty(), lane);
   ring.advance();
-  rows.round_weights();
+  rows.accept_weights();
   barrier_wait(ring.full(), ring.lap);
 
-  if (TURNS && group == GROUPS - 1) asm volatile("bar.arrive 1, 256;" ::: "memory");
+  if (TURNS && group == 1) asm volatile("bar.arrive 1, 256;" ::: "memory");
   for (int step = 2; step < given.steps; step++) rows.step<false>(ring, group);
   if (given.steps > 1) rows.step<true>(ring, group);
   if (TURNS && group == 0) asm volatile("bar.sync 1, 256;" ::: "memory");

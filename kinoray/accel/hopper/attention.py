@@ -1,10 +1,10 @@
-"""Our kernel, in the variant that is fastest for each kind of call."""
+"""Our kernel, for tensors as the transformers hold them."""
 
 import torch
 from torch import Tensor
 
 from kinoray.accel.hopper import keys
-from kinoray.accel.hopper.launch import Variant, launch
+from kinoray.accel.hopper.launch import launch
 
 
 def attend(
@@ -12,11 +12,10 @@ def attend(
 ) -> Tensor:
     """The three are [batch, tokens, heads, head size], and `kept` is as `choose_blocks` gives."""
     query, key, value = map(_aligned, (query, key, value))
-    variant = Variant(query.shape[3], eight_bit)
     with torch.cuda.device(query.device):
         key, scales = keys.quantise(key) if eight_bit else (key, None)
         kept = None if kept is None else kept.int().contiguous()
-        return launch(variant, query, key, value, scales, kept)
+        return launch(query, key, value, scales, kept)
 
 
 def _aligned(tensor: Tensor) -> Tensor:

@@ -29,6 +29,12 @@ INLINE float row_sum(float x) {
   return x + __shfl_xor_sync(~0u, x, 2);
 }
 
+INLINE u32 load_shared(u32 address) {
+  u32 value;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
+
 // Barriers in shared memory
 
 INLINE void barrier_init(u32 barrier, int arrivals) {
@@ -115,6 +121,16 @@ INLINE void products_wait(u32 (&sums)[COUNT]) {
 INLINE void times_keys(u32 (&d)[64], const u32* a, u64 b, bool add) {
   if (EIGHT_BIT) PRODUCT_128("k32.s32.s8.s8", "");
   else PRODUCT_128("k16.f32.bf16.bf16", ", 1, 1, 0");
+}
+
+// The same for a warp's 16 queries and 8 keys, all in registers.
+INLINE void times_8_keys(u32* d, const u32* a, u32 low, u32 high) {
+#define PRODUCT_8(kind)                                                       \
+  asm volatile("mma.sync.aligned.m16n8" kind                                  \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
+      : FOUR(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low), "r"(high))
+  if (EIGHT_BIT) PRODUCT_8("k32.row.col.s32.s8.s8.s32");
+  else PRODUCT_8("k16.row.col.f32.bf16.bf16.f32");
 }
 
 // 16 weights of each query, times their values.

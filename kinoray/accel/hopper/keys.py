@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kinoray.accel.hopper import BLOCK
 from kinoray.accel.int8 import centre_of
-from kinoray.accel.sparse import BLOCK
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-BLOCK = 128
+from kinoray.accel.hopper import BLOCK
+
 SHARED_BYTES = 227 * 1024
 FOLDER = Path(__file__).parent
 TYPES = {1: 0, 2: 1}
@@ -23,11 +24,17 @@ SWIZZLES = {64: 2, 128: 3}
 class Variant:
     size: int
     eight_bit: bool
-    groups: int = 2
-    cluster: int = 1
-    turns: bool = True
-    poly: int = 0
-    overlap: bool = True
+    is_dense: bool
+
+    # Only in dense attention do neighbouring blocks of queries want the same keys. Small heads are
+    # bound by the softmax and gain from a third group; large ones gain from fetching half as much.
+    @property
+    def groups(self) -> int:
+        return 3 if self.is_dense and self.size == 64 else 2
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.is_dense and self.size == 128 else 1
 
     @property
     def stages(self) -> int:
@@ -47,7 +54,6 @@ class _Arguments(ctypes.Structure):
 
 
 def launch(
-    variant: Variant,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -55,7 +61,8 @@ def launch(
     kept: Tensor | None = None,
 ) -> Tensor:
     """The three are [batch, tokens, heads, head size]. `attention.cu` describes the others."""
-    batch, count, heads, _ = query.shape
+    batch, count, heads, size = query.shape
+    variant = Variant(size, key_scales is not None, kept is None)
     out = query.new_empty(query.shape)
     function = _function(variant, query.device.index)
     memory = ctypes.create_string_buffer(2 * ctypes.sizeof(_Arguments))
@@ -82,8 +89,8 @@ def build(variant: Variant) -> tuple[bytes, str]:
     source, header = ((FOLDER / name).read_bytes() for name in ("attention.cu", "instructions.cuh"))
     names = [b"instructions.cuh"]
     program = _checked(nvrtc.nvrtcCreateProgram(source, b"attention.cu", 1, [header], names))
-    defined = asdict(variant) | {"stages": variant.stages}
-    options = [f"-D{name.upper()}={value:d}".encode() for name, value in defined.items()]
+    defined = "size", "eight_bit", "groups", "cluster", "stages"
+    options = [f"-D{name.upper()}={getattr(variant, name):d}".encode() for name in defined]
     options += [b"--gpu-architecture=sm_90a", b"--std=c++17", b"--ptxas-options=-v"]
     [failed] = nvrtc.nvrtcCompileProgram(program, len(options), options)
     report = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))

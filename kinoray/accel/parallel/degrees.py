@@ -85,6 +85,8 @@ def _conflicts(spec: "ModelSpec") -> list[tuple[str, tuple[str, ...], str]]:
         found.append(("speed.batch_guidance", ("cfg",), "a rank has only one branch"))
     if spec.speed.sparse_attention and spec.kind == "video":
         found.append(("speed.sparse_attention", ("ring",), "no rank has all keys to choose from"))
+    if spec.speed.int8_attention_after is not None:
+        found.append(("speed.int8_attention_after", ("ring",), "the ring has a kernel of its own"))
     others = {
         "speed.fp8": spec.speed.fp8,
         "speed.offload": spec.speed.offload in ("model", "layers"),

@@ -74,6 +74,7 @@ LAYOUT = Layout(
     original_names=(Renaming(_ORIGINAL), Renaming(_ORIGINAL | _FUSED)),
     swapped_halves=("norm_out.linear",),
     full_precision=("norm1.linear", "norm1_context.linear"),
+    few_tokens=(*(f"attn.add_{part}_proj" for part in "qkv"), "attn.to_add_out", "ff_context"),
 )
 
 

@@ -43,6 +43,11 @@ LAYOUT = Layout(
     original_names=(ORIGINAL,),
     unadapted=(TEXT_PROJECTION,),
     foreign=("video_embeddings_connector", "audio_embeddings_connector"),
+    few_tokens=(
+        *("audio_attn1", "audio_attn2", "audio_ff"),
+        *("audio_to_video_attn.to_k", "audio_to_video_attn.to_v"),
+        *("video_to_audio_attn.to_q", "video_to_audio_attn.to_out"),
+    ),
 )
 ARCHITECTURE = {
     "rope_type": "split",

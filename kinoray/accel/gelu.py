@@ -1,0 +1,50 @@
+"""A feed-forward layer's GELU, over the widest tensor of a block, at less than a pass of its own.
+
+In 16 bits cuBLAS applies it to the product as it leaves the tensor cores. In 8 bits it shares a
+kernel with the next layer's quantising, where a sigmoid costs a fraction of a tanh or an erf.
+"""
+
+import math
+
+import torch
+from diffusers.models.activations import GELU
+from torch import Tensor, nn
+
+from kinoray.accel.fp8 import Fp8Linear
+from kinoray.accel.late_fp8 import SwitchedLinear
+
+
+class FusedGelu(GELU):
+    def forward(self, x: Tensor) -> Tensor:
+        layer = self.proj
+        if isinstance(layer, Fp8Linear) or (
+            isinstance(layer, SwitchedLinear) and layer.switch.is_on
+        ):
+            # The tanh form, rewritten. It is within 0.0005 of the erf form.
+            y = layer(x).float()
+            return (y * (math.sqrt(8 / math.pi) * y * (1 + 0.044715 * y * y)).sigmoid()).to(x.dtype)
+        if self.approximate == "tanh" and layer.bias is not None:
+            return linear_gelu(x, layer.weight, layer.bias)
+        return super().forward(x)
+
+
+# Opaque to the compiler, which would take the operator apart again.
+@torch.library.custom_op("kinoray::linear_gelu", mutates_args=(), device_types="cuda")
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    rows = torch._addmm_activation(bias, x.reshape(-1, x.shape[-1]), weight.t(), use_gelu=True)
+    return rows.view(*x.shape[:-1], len(weight))
+
+
+@linear_gelu.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:-1], len(weight))
+
+
+def fuse_gelu(block: nn.Module) -> None:
+    """On a GPU. Packed weights, and those spread over ranks, keep the stock layer."""
+    for each in block.modules():
+        if type(each) is GELU and type(each.proj) in (nn.Linear, Fp8Linear, SwitchedLinear):
+            bias = each.proj.bias
+            is_on_gpu = (each.proj.weight if bias is None else bias).is_cuda
+            if is_on_gpu and type(each.proj.weight) is nn.Parameter:
+                each.__class__ = FusedGelu
