@@ -12,7 +12,7 @@ from kinoray.media.output import check_output
 from kinoray.request import Plan, Request, Task, parse
 from kinoray.settings import ModelSettings, Settings, Warm
 from kinoray.source import Source
-from kinoray.spec import FP8_WITH_GGUF, Defaults, ModelSpec
+from kinoray.spec import FP8_WITH_GGUF, LATE_FP8_WITH, Defaults, ModelSpec
 
 FAMILIES = ("hunyuan", "wan", "anima", "ltx2", "cogvideox")
 TINY_PREFIX = "tiny-"
@@ -95,11 +95,7 @@ def _require_loadable(spec: ModelSpec) -> None:
     if spec.speed.fp8 and spec.is_gguf:
         raise Refusal(FP8_WITH_GGUF)
     if spec.speed.fp8_after and (spec.speed.fp8 or spec.is_gguf):
-        other = "`speed.fp8`" if spec.speed.fp8 else "GGUF"
-        raise Refusal(
-            f"`speed.fp8_after`, which `preset: fast` sets, needs 16-bit weights, and {other} has "
-            f"none; set `speed.fp8_after` to null"
-        )
+        raise Refusal(LATE_FP8_WITH.format("`speed.fp8`" if spec.speed.fp8 else "GGUF"))
 
 
 def _implied_aliases(spec: ModelSpec, entry: ModelSettings, own_name: bool) -> list[str]:

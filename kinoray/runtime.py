@@ -18,7 +18,7 @@ from kinoray.checkpoint import SEEDED, Checkpoint
 from kinoray.errors import LoadError
 from kinoray.fetch import Fetcher
 from kinoray.source import Source
-from kinoray.spec import FP8_WITH_GGUF, ModelSpec
+from kinoray.spec import FP8_WITH_GGUF, LATE_FP8_WITH, ModelSpec
 from kinoray.weights import Match, load_pretrained, skeleton_of
 
 
@@ -85,6 +85,8 @@ class Runtime:
                 raise LoadError(FP8_WITH_GGUF)
             use_fp8(network, layout, self.device)
         elif layout:
+            if match.checkpoint.gguf and self.tenant and self.tenant.spec.speed.fp8_after:
+                raise LoadError(LATE_FP8_WITH.format("GGUF"))
             match.keep_packed(layout)
         resident = self._admit(network, layout, dtype)
         for name, tensor in match.read(self.device, dtype):

@@ -34,6 +34,10 @@ Stage = Literal["encoder", "denoiser", "vae"]
 TwinSize = Literal["tiny", "full"]
 Offload = Literal["none", "model", "layers"]
 FP8_WITH_GGUF = "`speed.fp8` and GGUF weights do not go together: GGUF is quantised already"
+LATE_FP8_WITH = (
+    "`speed.fp8_after`, which `preset: fast` sets, needs 16-bit weights, and {} has none; "
+    "set `speed.fp8_after` to null"
+)
 TINY_DEFAULTS = {"width": 64, "height": 64, "num_frames": 9, "num_inference_steps": 2}
 TINY_HEADS = 4
 FORMATS: dict[Kind, tuple[OutputFormat, ...]] = {

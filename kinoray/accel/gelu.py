@@ -5,6 +5,7 @@ kernel with the next layer's quantising, where a sigmoid costs a fraction of a t
 """
 
 import math
+from typing import Any
 
 import torch
 from diffusers.models.activations import GELU
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 
 from kinoray.accel.fp8 import Fp8Linear
 from kinoray.accel.late_fp8 import SwitchedLinear
+
+PLAIN = nn.Linear, Fp8Linear, SwitchedLinear
 
 
 class FusedGelu(GELU):
@@ -43,8 +46,9 @@ def _(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def fuse_gelu(block: nn.Module) -> None:
     """On a GPU. Packed weights, and those spread over ranks, keep the stock layer."""
     for each in block.modules():
-        if type(each) is GELU and type(each.proj) in (nn.Linear, Fp8Linear, SwitchedLinear):
-            bias = each.proj.bias
-            is_on_gpu = (each.proj.weight if bias is None else bias).is_cuda
-            if is_on_gpu and type(each.proj.weight) is nn.Parameter:
+        if type(each) is GELU:
+            layer: Any = each.proj
+            is_plain = type(layer) in PLAIN and type(layer.weight) is nn.Parameter
+            # An offloaded layer's weight is away, but its bias stays.
+            if is_plain and (layer.weight if layer.bias is None else layer.bias).is_cuda:
                 each.__class__ = FusedGelu

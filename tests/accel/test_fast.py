@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kinoray.accel import fp8
+from kinoray.accel.late_fp8 import SwitchedLinear
 from kinoray.cli.choice import catalog_of
 from kinoray.drift import Drift
 from kinoray.errors import SettingsError
@@ -46,6 +47,18 @@ def test_only_later_steps_multiply_in_8_bits(tiny, name, monkeypatch):
     assert "fp8_after" not in lossless.usage.techniques
 
 
+@pytest.mark.parametrize("name", ["hunyuan-1.5-480p-i2v", "ltx-2"])
+def test_layers_of_text_and_sound_stay_in_16_bits(name):
+    model = Model(f"tiny-{name}", speed=LATE)
+    network = model.denoiser.transformer
+    layout = model.denoiser.tenant.residents[network].layout
+    block = next(layout.each_block(network))
+    assert layout.few_tokens and SwitchedLinear in map(type, block.modules())
+    for path in layout.few_tokens:
+        kinds = set(map(type, block.get_submodule(path).modules()))
+        assert torch.nn.Linear in kinds and SwitchedLinear not in kinds
+
+
 def test_a_step_that_fails_leaves_the_next_request_exact(tiny, monkeypatch):
     model = Model(f"tiny-{WAN}", speed=LATE)
     with monkeypatch.context() as patch, pytest.raises(Exception, match="division"):
@@ -59,7 +72,7 @@ def test_fast_works_beside_each_other_technique(tiny, other, small_blocks, compi
     write_ink(tiny(WAN), tmp_path)
     model = Model(f"tiny-{WAN}", lora_dir=tmp_path, speed=FAST | other)
     base, inked = denoise(model, **CLIP), model.latents(**CLIP, **INK)
-    assert "fp8_after" in base.usage.techniques and "sparse_attention" in base.usage.techniques
+    assert {"int8_attention", "fp8_after", "sparse_attention"} <= set(base.usage.techniques)
     assert error(model.latents(**CLIP), base.value) == 0 and error(inked, base.value) > 0.01
     lossless = model.latents(quality="lossless", **CLIP)
     assert error(lossless, tiny(WAN).latents(**CLIP)) < ROUNDING < error(lossless, base.value)
@@ -77,7 +90,7 @@ def test_warming_up_compiles_both_kinds_of_step(name, compiler):
 
 def test_the_preset_fills_in_only_what_is_not_set():
     fast = Speed(**FAST)
-    assert fast.fp8_after and fast.sparse_attention
+    assert fast.fp8_after and fast.sparse_attention and fast.int8_attention_after == 0
     assert Speed(**fast.model_dump()).model_dump() == fast.model_dump()
     dense = Speed(**FAST, sparse_attention=None)
     assert (dense.fp8_after, dense.sparse_attention) == (fast.fp8_after, None)

@@ -118,3 +118,5 @@ def test_what_cannot_work_is_refused(tiny, tmp_path):
     assert "gguf" in Model("mine", **entry).denoiser.techniques
     with pytest.raises(LoadError, match=r"`speed\.fp8` and GGUF"):
         Model("mine", speed={"fp8": True}, **entry).pipeline.denoiser.load("mine")
+    with pytest.raises(LoadError, match=r"`speed\.fp8_after`.*GGUF.*null"):
+        Model("mine", speed={"preset": "fast"}, **entry).pipeline.denoiser.load("mine")

@@ -1,0 +1,45 @@
+"""A feed-forward layer with its GELU folded in gives what diffusers' layer does."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from diffusers.models.attention import FeedForward
+
+from kinoray.accel import gelu
+from kinoray.accel.late_fp8 import Switch, SwitchedLinear
+from tests.support.memory import error
+
+KINDS = "gelu", "gelu-approximate"
+
+
+def feed_forward(kind, **options):
+    torch.manual_seed(0)
+    return FeedForward(256, activation_fn=kind, **options).requires_grad_(False)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_in_8_bits_the_sigmoid_form_is_gelu(kind):
+    stock, x = feed_forward(kind).net[0], 5 * torch.randn(40, 256)
+    stock.proj.__class__, stock.proj.switch = SwitchedLinear, Switch(is_on=True)
+    fused = deepcopy(stock)
+    fused.__class__ = gelu.FusedGelu
+    assert 0 < (fused(x) - stock(x)).abs().max() < 0.0005
+
+
+def test_a_cpu_keeps_the_stock_layer():
+    gelu.fuse_gelu(block := feed_forward("gelu-approximate"))
+    assert gelu.FusedGelu not in map(type, block.modules())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("bias", [True, False])
+def test_on_a_gpu_only_the_tanh_form_with_a_bias_runs_inside_the_product(kind, bias, monkeypatch):
+    calls, product = [], gelu.linear_gelu
+    monkeypatch.setattr(gelu, "linear_gelu", lambda *given: calls.append(1) or product(*given))
+    block, x = feed_forward(kind, bias=bias).cuda(), 5 * torch.randn(2, 77, 256, device="cuda")
+    truth = block(x)
+    gelu.fuse_gelu(block.bfloat16())
+    assert error(block(x.bfloat16()), truth) < 0.01
+    assert len(calls) == (bias and kind == "gelu-approximate")
