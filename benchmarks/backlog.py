@@ -1,68 +1,77 @@
-"""The whole service under a backlog: how busy the denoiser stays, and what the card holds."""
+"""The whole service: its cold start, what it adds to a request, and its rate under a backlog."""
 
 import re
+import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
-import httpx
-import torch
-
-from benchmarks.service import post
-from kinoray.accel.fit import GIB
+from benchmarks.card import Card
+from benchmarks.service import finished, post, time_request
 from kinoray.request import Plan
 from tests.support.graph import Graph
 from tests.support.inprocess import wait_for
 
 TOOK = re.compile(r"INFO (\S+ \S+) .* (job_\w+): denoiser denoise took (\S+) s")
+LONE_REQUESTS = 3
+
+
+@dataclass(frozen=True)
+class Rate:
+    busy: float
+    """The denoiser's share of the time from its first job's start to its last job's end."""
+    per_hour: float
+    """From the first job's end to the last one's, as in a queue that never empties."""
 
 
 @dataclass(frozen=True)
 class Backlog:
+    start: float
+    """From `serve run` to a healthy ingress."""
     cold: float
-    """From the first submission to the first finished job, with no replica up before."""
-    busy: float
-    """The denoiser's share of the time from its second job's start to its last job's end."""
-    per_hour: float
+    """The first request, with no replica up before it."""
+    request: float
+    """The median of warm ones that have the server to themselves."""
+    rate: Rate
+    lossless: Rate | None
+    """Where the model approximates: the same jobs with `quality=lossless`."""
     peak_gib: float
-    """Of the whole card, by NVML, over what was in use before the server started."""
 
 
 def time_backlog(
-    models: Mapping[str, Any], plan: Plan, pictures: list[bytes], jobs: int, card_gib: float | None
+    models: Mapping[str, Any], plan: Plan, pictures: list[bytes], jobs: int, is_lossy: bool
 ) -> Backlog:
-    """The first job loads and compiles, so the rates are over the `jobs` that wait behind it."""
     settings = {"models": models, "stages": {"denoiser": {"max_replicas": 1}}}
-    env = {"KINORAY_CARD_GIB": str(card_gib)} if card_gib else {}
-    with tempfile.TemporaryDirectory() as folder, _smaller_card(card_gib):
-        before = peak = _used()
-        with Graph(folder, settings, env=env) as graph, httpx.Client(timeout=60) as http:
-            started, ids = time.perf_counter(), []
-            for number in range(jobs + 1):
-                other = plan.model_copy(update={"prompt": f"{plan.prompt}, take {number}"})
-                ids.append(post(f"{graph.url}/v1/jobs", other, pictures).json()["id"])
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder, Card() as card, Graph(folder, settings) as graph:
+        start = time.perf_counter() - started
+        cold, *warm = (
+            time_request(graph.url, plan, pictures, Path(folder)).request
+            for _ in range(1 + LONE_REQUESTS)
+        )
+        rate = _rate(graph, plan, pictures, jobs)
+        exact = plan.model_copy(update={"quality": "lossless"})
+        lossless = _rate(graph, exact, pictures, jobs) if is_lossy else None
+        return Backlog(start, cold, statistics.median(warm), rate, lossless, card.peak_gib())
 
-            def has_ended(job_id: str) -> bool:
-                nonlocal peak
-                peak = max(peak, _used())
-                job = http.get(f"{graph.url}/v1/jobs/{job_id}").json()
-                if job["error"]:
-                    raise RuntimeError(f"{job['error']}\n{graph.log[-6000:]}")
-                return job["status"] == "completed"
 
-            ends = []
-            for job_id in ids:
-                wait_for(lambda job_id=job_id: has_ended(job_id), 3600, every=0.05)
-                ends.append(time.perf_counter())
-            spans = wait_for(lambda: _denoising(graph.log, ids[1:]))
-    busy = sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])
-    return Backlog(
-        ends[0] - started, busy, 3600 * jobs / (ends[-1] - ends[0]), (peak - before) / GIB
+def _rate(graph: Graph, plan: Plan, pictures: list[bytes], jobs: int) -> Rate:
+    takes = (
+        plan.model_copy(update={"prompt": f"{plan.prompt}, take {n}"}) for n in range(jobs + 1)
     )
+    ids = [post(f"{graph.url}/v1/jobs", take, pictures).json()["id"] for take in takes]
+    ends = []
+    for job_id in ids:
+        if error := finished(graph.url, job_id)["error"]:
+            raise RuntimeError(f"{error}\n{graph.log[-6000:]}")
+        ends.append(time.perf_counter())
+    spans = wait_for(lambda: _denoising(graph.log, ids))
+    busy = sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])
+    return Rate(busy, 3600 * jobs / (ends[-1] - ends[0]))
 
 
 def _denoising(log: str, ids: list[str]) -> list[tuple[float, float]]:
@@ -72,17 +81,3 @@ def _denoising(log: str, ids: list[str]) -> list[tuple[float, float]]:
         end = datetime.fromisoformat(stamp).timestamp()
         spans[job_id] = end - float(seconds), end
     return sorted(spans[each] for each in ids) if spans.keys() >= set(ids) else []
-
-
-def _used() -> int:
-    return torch.cuda.device_memory_used() if torch.cuda.is_available() else 0
-
-
-@contextmanager
-def _smaller_card(gib: float | None) -> Iterator[None]:
-    """This process holds all but `gib` of the card."""
-    spare = torch.cuda.mem_get_info()[0] - int(gib * GIB) if gib else 0
-    held = [torch.empty(spare, dtype=torch.uint8, device="cuda")] if spare > 0 else []
-    yield
-    held.clear()
-    torch.cuda.empty_cache()

@@ -14,8 +14,10 @@ from benchmarks.contenders import Timing
 from kinoray.media.output import read_frames
 from kinoray.request import Plan
 from tests.support.graph import Graph
+from tests.support.inprocess import wait_for
 
-SENT = {"model", "prompt", "seed", "width", "height", "num_frames", "num_inference_steps"}
+SHAPE = "width", "height", "num_frames", "num_inference_steps"
+SENT = {"model", "prompt", "seed", "quality", *SHAPE}
 
 
 def time_requests(
@@ -26,17 +28,18 @@ def time_requests(
         try:
             for case, (plan, pictures) in planned.items():
                 short = plan.model_copy(update={"num_inference_steps": 1})
-                cold = _request(graph.url, short, pictures, Path(folder))
-                yield case, _request(graph.url, plan, pictures, Path(folder)), cold.request
+                cold = time_request(graph.url, short, pictures, Path(folder))
+                yield case, time_request(graph.url, plan, pictures, Path(folder)), cold.request
         except Exception:
             print(graph.log[-6000:])
             raise
 
 
 def post(url: str, plan: Plan, pictures: list[bytes]) -> httpx.Response:
+    fields = plan.model_dump(include=SENT, exclude_none=True)
     reply = httpx.post(
         url,
-        data=plan.model_dump(include=SENT),
+        data=fields | {"extra_params": json.dumps(plan.extra_params)},
         files=[("input_reference", ("picture", data)) for data in pictures],
         timeout=600,
     )
@@ -45,7 +48,18 @@ def post(url: str, plan: Plan, pictures: list[bytes]) -> httpx.Response:
     return reply
 
 
-def _request(url: str, plan: Plan, pictures: list[bytes], folder: Path) -> Timing:
+def finished(url: str, job_id: str) -> dict[str, Any]:
+    """The job, once it has completed or failed."""
+    with httpx.Client(timeout=60) as http:
+
+        def ended() -> dict[str, Any] | None:
+            job = http.get(f"{url}/v1/jobs/{job_id}").json()
+            return job if job["error"] or job["status"] == "completed" else None
+
+        return wait_for(ended, 3600, every=0.05)
+
+
+def time_request(url: str, plan: Plan, pictures: list[bytes], folder: Path) -> Timing:
     started = time.perf_counter()
     reply = post(f"{url}/v1/jobs/sync", plan, pictures)
     seconds = time.perf_counter() - started

@@ -62,16 +62,20 @@ def plan_of(catalog: Catalog, case: str, picture: Path | None) -> tuple[Plan, li
     if not (found := CASE.fullmatch(case)):
         raise typer.BadParameter(f"{case} is not MODEL:[WIDTHxHEIGHTx]FRAMES:STEPS")
     model, width, height, frames, steps = found.groups()
-    request = Request.model_validate(
-        {"prompt": PROMPT, "model": model, "seed": 0, "width": width, "height": height}
-        | {"num_frames": frames, "num_inference_steps": steps}
-    )
     if int(steps) < COLD_STEPS:
         raise typer.BadParameter(f"{case} needs at least {COLD_STEPS} steps")
+    shape = {"width": width, "height": height, "num_frames": frames}
+    return plan_for(catalog, shape | {"model": model, "num_inference_steps": steps}, picture)
+
+
+def plan_for(
+    catalog: Catalog, fields: dict[str, Any], picture: Path | None
+) -> tuple[Plan, list[bytes]]:
+    request = Request.model_validate({"prompt": PROMPT, "seed": 0} | fields)
     if catalog.choose(request).tasks != ("i2v",):
         return catalog.plan(request), []
     if picture is None:
-        raise typer.BadParameter(f"{model} needs --picture")
+        raise typer.BadParameter(f"{request.model} needs --picture")
     size = open_picture(data := picture.read_bytes()).size
     pictures = (PictureInfo(width=size[0], height=size[1]),)
     return catalog.plan(request.model_copy(update={"pictures": pictures})), [data]
@@ -101,7 +105,7 @@ def ladder(eager: bool, fast: bool, additions: list[str]) -> list[dict[str, dict
 
 def steps_before_all(speed: Speed, count: int) -> int:
     """How many of `count` steps come before the first that has all of these techniques."""
-    sparse = speed.sparse_attention and speed.sparse_attention.dense_steps
+    sparse = speed.sparse_attention.dense_steps if speed.sparse_attention else None
     shares = speed.int8_attention_after, speed.fp8_after, sparse
     waits = [exact_steps(share, count) for share in shares if share is not None]
     return min(max(waits, default=0), count - 1)
@@ -122,7 +126,7 @@ def ours(
     cold: float | None = run(with_steps(plan, COLD_STEPS)).request
     count, steps = plan.num_inference_steps, list[float]()
     for name, catalog in catalogs.items():
-        spec = catalog.find(plan.model)
+        spec = catalog.choose(Request(prompt=PROMPT, model=plan.model))
         with patch.object(pipeline.denoiser, "_lossy", return_value=spec.speed):
             timing = run(plan)
             if profile:
@@ -147,7 +151,7 @@ def theirs(
     tune: bool,
     stock_writer: bool,
 ) -> Iterator[Row]:
-    spec = catalog.find(plan.model)
+    spec = catalog.choose(Request(prompt=PROMPT, model=plan.model))
     stock = baseline(spec, Runtime.detect())
     if tile:
         stock.pipeline.vae.enable_tiling()
@@ -211,18 +215,26 @@ def _cell(figure: float | None) -> str:
     return f"{figure:.1f}" if figure else ""
 
 
-def backlog_table(rows: list[Row], backlogs: dict[str, Backlog]) -> str:
-    stock = {row.case: row.timing.request for row in rows if row.contender == "stock diffusers"}
+def backlog_table(rows: list[Row], name: str, backlogs: dict[str, Backlog]) -> str:
+    """`name` is the contender that was served."""
+    requests = {(row.case, row.contender): row.timing.request for row in rows}
     lines = [
-        "| Case | Cold start, s | Denoiser busy | Per hour | Stock loop, per hour | Card, GiB |",
-        "|" + "---|" * 6,
+        "| Case | Jobs | Denoiser busy | Per hour | Stock loop, per hour | Over HTTP, s "
+        "| In one process, s | Start, s | First request, s | Card, GiB |",
+        "|" + "---|" * 10,
     ]
     for case, each in backlogs.items():
-        loop = f"{3600 / stock[case]:.0f}" if case in stock else ""
+        stock = requests.get((case, "stock diffusers"))
+        loop = f"{3600 / stock:.0f}" if stock else ""
         lines.append(
-            f"| {case} | {each.cold:.0f} | {each.busy:.1%} | {each.per_hour:.0f} | {loop} "
-            f"| {each.peak_gib:.1f} |"
+            f"| {case} | {name} | {each.rate.busy:.1%} | {each.rate.per_hour:.0f} | {loop} "
+            f"| {each.request:.2f} | {requests[case, name]:.2f} "
+            f"| {each.start:.0f} | {each.cold:.0f} | {each.peak_gib:.1f} |"
         )
+        if rate := each.lossless:
+            lines.append(
+                f"| {case} | lossless | {rate.busy:.1%} | {rate.per_hour:.0f} | {loop} | | | | | |"
+            )
     return "\n".join(lines)
 
 
@@ -236,7 +248,6 @@ def main(
         list[str] | None, typer.Option(help="A row with one more `speed` option, as NAME=VALUE")
     ] = None,
     backlog: Annotated[int, typer.Option(help="Also serve this many jobs, as the last row")] = 0,
-    card_gib: Annotated[float | None, typer.Option(help="Leave --backlog only this much")] = None,
     http: Annotated[bool, typer.Option(help="Also through `serve run` and HTTP")] = False,
     gpus: Annotated[int, typer.Option(min=1, help="Above 1: also a gang, through HTTP")] = 1,
     mode: Annotated[str, typer.Option(help="[cfg+]ulysses|ring|tensor[+shard]")] = "ulysses",
@@ -299,9 +310,11 @@ def main(
     if backlog:
         torch.compiler.reset()
         contenders.release()
-        last = list(rungs.values())[-1]
-        backlogs = {case: time_backlog(last, *planned[case], backlog, card_gib) for case in cases}
-        print(f"\n{backlog_table(rows, backlogs)}")
+        last = list(rungs)[-1]
+        backlogs = {
+            case: time_backlog(rungs[last], *planned[case], backlog, fast) for case in cases
+        }
+        print(f"\n{backlog_table(rows, last, backlogs)}")
 
 
 if __name__ == "__main__":

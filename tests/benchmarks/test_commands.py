@@ -20,16 +20,24 @@ def rows(*words):
 
 def test_speed_adds_one_technique_at_a_time_and_serves_a_backlog():
     additions = ["--add", "offload=layers", "--add", "fp8=true"]  # on top of `fast`
-    _, *contenders, _, backlog = rows(
+    _, *contenders, _, served, lossless = rows(
         "benchmarks.speed", "tiny-anima:1:20", "--baselines=1", "--http", "--backlog=3", *additions
     )
     psnr = {row[1]: row[-1] for row in contenders}
-    ours = ["exact", "+ fp8_after", "fast", "+ offload=layers", "+ fp8=true", "exact, over HTTP"]
-    assert list(psnr) == ["stock diffusers", *ours]
+    ladder = ["exact", "+ int8_attention_after", "+ fp8_after", "fast"]
+    added = ["+ offload=layers", "+ fp8=true"]
+    assert list(psnr) == ["stock diffusers", *ladder, *added, "exact, over HTTP"]
     assert psnr["exact"] != psnr["fast"] == psnr["+ offload=layers"] != psnr["+ fp8=true"]
-    assert (
-        0 < float(backlog[2].removesuffix("%")) < 110
-    )  # The log rounds a short call to hundredths.
+    assert (served[1], lossless[1]) == (added[-1], "lossless")
+    for row in served, lossless:  # The log rounds a short call to hundredths.
+        assert 0 < float(row[2].removesuffix("%")) < 110
+
+
+def test_fit_serves_each_model_in_turn_with_the_given_options():
+    options = "--speed=offload=layers", "--field=width=128"
+    _, *models = rows("benchmarks.fit", "tiny-anima", "tiny-ltx-2", "--card-gib=24", *options)
+    assert [row[:2] for row in models] == [["tiny-anima", "128x64x1"], ["tiny-ltx-2", "128x64x9"]]
+    assert all("offload_layers" in row[3] and "denoise" in row[5] for row in models)
 
 
 @pytest.mark.parametrize("model", ["tiny-wan-2.2-ti2v-5b", "tiny-ltx-2"])
@@ -58,7 +66,7 @@ def test_the_baseline_can_write_with_diffusers_own_writer(model, monkeypatch):
     assert found == [(9, int("ltx" in model))]
 
 
-def test_attention_times_each_density():
+def test_attention_times_dense_and_sparse():
     _, *kernels = rows("benchmarks.attention", "--only", "demo")
-    assert [row[1] for row in kernels] == ["dense", "sparse 0.3", "sparse 0.5"]
+    assert [row[1] for row in kernels] == ["dense, torch", "sparse, torch"]
     assert all(row[0].startswith("demo") and float(row[2]) > 0 for row in kernels)
