@@ -1,13 +1,14 @@
 """Our attention kernel beside torch's, at each family's shape: python -m benchmarks.attention
 
 Times include choosing the blocks, reordering the tokens and quantising. The error is against
-torch's kernel over the same blocks: random data says nothing of what leaving blocks out costs.
+torch's kernel. Sparse rows have none: random data says nothing of what leaving blocks out costs.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
+from unittest.mock import patch
 
 import torch
 import typer
@@ -30,30 +31,27 @@ SHAPES = {
 }
 
 
-def contenders(
-    given: Tensor, video: Video, density: float
-) -> Iterator[dict[str, Callable[[], Tensor]]]:
-    """The dense calls by name, and then the sparse ones. Torch's kernel comes first."""
+def contenders(given: Tensor, video: Video, density: float) -> dict[str, Callable[[], Tensor]]:
     query, key, value = given
-    ours: dict[str, dict[str, Any]] = {}
+
+    def sparsely(eight_bit: bool) -> Tensor:
+        out = torch.empty_like(query)
+        sparse.attend_sparsely(query, key, value, video, density, out, eight_bit)
+        return out
+
+    def as_on_other_cards() -> Tensor:
+        with patch.object(hopper, "takes", lambda _: False):
+            return sparsely(False)
+
     dense: dict[str, Callable[[], Tensor]] = {"dense, torch": partial(by_torch, query, key, value)}
+    sparser: dict[str, Callable[[], Tensor]] = {"sparse, torch": as_on_other_cards}
     if hopper.takes(given):
         from kinoray.accel.hopper.attention import attend
 
-        ours = {f"ours, {bits}-bit": {"eight_bit": bits == 8} for bits in (16, 8)}
-        for name, how in ours.items():
-            dense[f"dense, {name}"] = partial(attend, query, key, value, **how)
-    yield dense
-
-    def sparsely(**how: Any) -> Tensor:
-        out = torch.empty_like(query)
-        for *item, own in zip(query, key, value, out, strict=True):
-            sparse.attend_sparsely(item[0], item[1], item[2], video, density, own, **how)
-        return out
-
-    if video.grid[0] > 1:
-        kinds = {"torch": {"kernel": sparse.by_flex if given.is_cuda else None}} | ours
-        yield {f"sparse, {name}": partial(sparsely, **how) for name, how in kinds.items()}
+        for bits in 16, 8:
+            dense[f"dense, ours, {bits}-bit"] = partial(attend, query, key, value, bits == 8)
+            sparser[f"sparse, ours, {bits}-bit"] = partial(sparsely, bits == 8)
+    return dense | sparser if video.grid[0] > 1 else dense
 
 
 @torch.no_grad()
@@ -70,14 +68,12 @@ def main(
         torch.compiler.reset()
         sizes = 3, batch, math.prod(video.grid) + text, heads, size
         given = torch.randn(sizes, device=runtime.device, dtype=runtime.dtype)
-        groups = list(contenders(given, video, density))
-        times = race({name: call for calls in groups for name, call in calls.items()})
-        for calls in groups:
-            truth = next(iter(calls.values()))().float()
-            for name, call in calls.items():
-                error = (call().float() - truth).norm() / truth.norm()
-                speed = f"{times[name]:.2f} | {times['dense, torch'] / times[name]:.2f}x"
-                print(f"| {shape} | {name} | {speed} | {error:.1%} |", flush=True)
+        calls = contenders(given, video, density)
+        times, truth = race(calls), calls["dense, torch"]().float()
+        for name, call in calls.items():
+            speed = f"{times[name]:.2f} | {times['dense, torch'] / times[name]:.2f}x"
+            error = f"{(call().float() - truth).norm() / truth.norm():.1%}" * ("dense" in name)
+            print(f"| {shape} | {name} | {speed} | {error} |", flush=True)
 
 
 if __name__ == "__main__":

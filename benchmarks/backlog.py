@@ -53,7 +53,8 @@ def time_backlog(
             time_request(graph.url, plan, pictures, Path(folder)).request
             for _ in range(1 + LONE_REQUESTS)
         )
-        rate = _rate(graph, plan, pictures, jobs)
+        print(f"up in {start:.0f} s; requests took {[round(s, 2) for s in (cold, *warm)]}")
+        print(rate := _rate(graph, plan, pictures, jobs), flush=True)
         exact = plan.model_copy(update={"quality": "lossless"})
         lossless = _rate(graph, exact, pictures, jobs) if is_lossy else None
         return Backlog(start, cold, statistics.median(warm), rate, lossless, card.peak_gib())

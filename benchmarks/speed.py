@@ -157,9 +157,9 @@ def theirs(
         stock.pipeline.vae.enable_tiling()
     run = partial(contenders.time_diffusers, stock, pictures=pictures, stock_writer=stock_writer)
 
-    def row(name: str, compiling: int) -> Row:
+    def row(name: str) -> Row:
         timing = run(plan)
-        timing = replace(timing, steps=timing.steps[compiling:])
+        timing = replace(timing, steps=timing.steps[1:])  # The first warms up, or compiles.
         steps = [timing.step] * spec.defaults.num_inference_steps
         return Row(case, name, timing, whole=whole(timing, steps))
 
@@ -167,12 +167,12 @@ def theirs(
     with contenders.largest_attention() as caught:
         run(with_steps(brief, COLD_STEPS))
     backends = contenders.fastest_backends(caught.pop())
-    yield row("stock diffusers", 0)
+    yield row("stock diffusers")
     if tune:
         for transformer in contenders.transformers_of(stock):
             transformer.compile_repeated_blocks()
         with sdpa_kernel(backends, set_priority=True):
-            yield row(f"tuned diffusers ({backends[0].name.split('_')[0].lower()})", 1)
+            yield row(f"tuned diffusers ({backends[0].name.split('_')[0].lower()})")
 
 
 def degrees(gpus: int, mode: str) -> dict[str, int]:

@@ -95,15 +95,17 @@ def attend_video(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | No
         techniques.add("int8_attention")
     if lengths is None and not chosen.sparsity:
         return _in_8_bits(query, key, value)
-    ends = [key.shape[1]] * len(key) if lengths is None else lengths.tolist()
+    parts = [(slice(None), key.shape[1])]
+    if lengths is not None:
+        parts = [(slice(item, item + 1), end) for item, end in enumerate(lengths.tolist())]
     mixed = query.new_empty(query.shape)
-    for item, end in enumerate(ends):
-        given = query[item], key[item, :end], value[item, :end]
+    for items, end in parts:
+        given = query[items], key[items, :end], value[items, :end]
         if chosen.sparsity and (video := chosen.video):
             techniques.add("sparse_attention")
-            sparse.attend_sparsely(*given, video, chosen.sparsity.density, mixed[item], eight_bit)
+            sparse.attend_sparsely(*given, video, chosen.sparsity.density, mixed[items], eight_bit)
         else:
-            mixed[item] = _in_8_bits(*(each[None] for each in given))[0]
+            mixed[items] = _in_8_bits(*given)
     return mixed
 
 

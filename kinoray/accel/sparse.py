@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,17 @@ class Video:
     start: int = 0
 
 
+class Tiling(NamedTuple):
+    """Tokens, by their places in a tensor."""
+
+    order: Tensor
+    """The video's tile by tile, and then the text's."""
+    video: Tensor
+    text: Tensor
+    samples: Tensor
+    """[blocks of the video, `SAMPLES`]"""
+
+
 def is_long(tokens: int) -> bool:
     return tokens >= FEWEST_BLOCKS * BLOCK
 
@@ -50,25 +61,23 @@ def attend_sparsely(
     density: float,
     out: Tensor,
     eight_bit: bool = False,
-    kernel: Callable[..., Tensor] | None = None,
 ) -> None:
-    """All tensors are [tokens, heads, head size]. A benchmark may bring its own `kernel`."""
-    count = math.prod(video.grid)
-    order = _order(video, len(query), query.device)
-    tiled, text, keys = order[:count], order[count:], order[: len(key)]
-    if len(text):
-        out[text] = attend(query[text][None], key[None], value[None])[0]
-    query, key, value = query[tiled], key[keys], value[keys]
-    kept = choose_blocks(query, key, density)
-    if kernel is None and hopper.takes(query):
+    """All tensors are [batch, tokens, heads, head size]."""
+    tiling = tiling_of(video, query.shape[1], query.device)
+    if len(tiling.text):
+        out[:, tiling.text] = attend(query[:, tiling.text], key, value)
+    if hopper.takes(query):
         from kinoray.accel.hopper import attention as ours
 
-        mixed = ours.attend(query[None], key[None], value[None], kept, eight_bit)[0]
-    else:
-        kernel = kernel or (by_flex if query.is_cuda else by_gathering)
-        scored = int8.rounded(query, key, BLOCK) if eight_bit else (query, key)
-        mixed = kernel(*scored, value, kept)
-    _wide(out)[tiled] = _wide(mixed.contiguous())
+        keep = _kept_count(len(tiling.video), density)
+        ours.attend_sparsely((query, key, value), tiling, keep, out, eight_bit)
+        return
+    kernel, keys = by_flex if query.is_cuda else by_gathering, tiling.order[: key.shape[1]]
+    for item, own in enumerate(out):
+        scored = query[item, tiling.video], key[item, keys]
+        kept = choose_blocks(*scored, density)
+        scored = int8.rounded(*scored, BLOCK) if eight_bit else scored
+        _wide(own)[tiling.video] = _wide(kernel(*scored, value[item, keys], kept).contiguous())
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -79,14 +88,21 @@ def _wide(tensor: Tensor) -> Tensor:
 def choose_blocks(query: Tensor, key: Tensor, density: float) -> Tensor:
     """[heads, blocks of queries, kept blocks of keys]. The keys beyond the queries are text."""
     video_blocks, blocks = len(query) // BLOCK, math.ceil(len(key) / BLOCK)
-    # Evenly spread over a block, and a stride that lines up with neither its rows nor its frames.
-    starts = torch.arange(0, len(query), BLOCK, device=query.device)[:, None]
-    spread = torch.arange(SAMPLES, device=query.device) * (BLOCK * 2 // 7 + 1) + BLOCK // 16
-    samples = query[(starts + spread).flatten().clamp(max=len(query) - 1)] * key.shape[2] ** -0.5
+    samples = query[_samples(len(query), query.device).flatten()] * key.shape[2] ** -0.5
     scores = _weights(samples, key[: video_blocks * BLOCK]).unflatten(1, (-1, SAMPLES)).sum(2)
-    best = scores.topk(math.ceil(density * video_blocks), sorted=False).indices
+    best = scores.topk(_kept_count(len(query), density), sorted=False).indices
     rest = torch.arange(video_blocks, blocks, device=key.device).expand(*best.shape[:2], -1)
     return torch.cat([best, rest], dim=2).sort().values
+
+
+def _kept_count(tokens: int, density: float) -> int:
+    return math.ceil(density * (tokens // BLOCK))
+
+
+def _samples(count: int, device: torch.device) -> Tensor:
+    """Evenly spread over each block, at a stride that lines up with neither rows nor frames."""
+    spread = torch.arange(SAMPLES, device=device) * (BLOCK * 2 // 7 + 1) + BLOCK // 16
+    return (torch.arange(0, count, BLOCK, device=device)[:, None] + spread).clamp(max=count - 1)
 
 
 def by_flex(query: Tensor, key: Tensor, value: Tensor, kept: Tensor) -> Tensor:
@@ -124,10 +140,6 @@ def _flex() -> Callable[..., Any]:
 
 def _weights(samples: Tensor, key: Tensor) -> Tensor:
     """[heads, samples, blocks of keys]: each block's share of a sample's attention."""
-    if hopper.takes(samples):
-        from kinoray.accel.hopper import keys
-
-        return keys.weights(samples, key)
     shares = (  # One head at a time, to bound the memory.
         (own @ keys.T).softmax(dim=1).unflatten(1, (-1, BLOCK)).sum(2, dtype=torch.float32)
         for own, keys in zip(samples.unbind(1), key.unbind(1), strict=True)
@@ -136,12 +148,13 @@ def _weights(samples: Tensor, key: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-def _order(video: Video, length: int, device: torch.device) -> Tensor:
-    """The video's tokens tile by tile, and then the text's. Made without waiting for the device."""
+def tiling_of(video: Video, length: int, device: torch.device) -> Tiling:
+    """Made without waiting for the device."""
     places = torch.arange(length, device=device)
     end = video.start + math.prod(video.grid)
     tile = places.new_zeros(())
     for size, side in zip(video.grid, TILE, strict=True):
         tile = tile[..., None] * math.ceil(size / side) + places[:size] // side
     tiled = video.start + tile.flatten().argsort(stable=True)
-    return torch.cat([tiled, places[: video.start], places[end:]])
+    text = torch.cat([places[: video.start], places[end:]])
+    return Tiling(torch.cat([tiled, text]), tiled, text, tiled[_samples(len(tiled), device)])

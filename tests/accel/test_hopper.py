@@ -1,10 +1,16 @@
 """Our Hopper kernels: their build on any machine, and their results on such a card."""
 
+import math
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from kinoray.accel import hopper, int8, sparse
 from tests.accel.test_sparse import dense
+from tests.support.graph import ROOT
 from tests.support.memory import error
 
 
@@ -37,11 +43,10 @@ def draw(request):
     return lambda *counts: [drawn(count) for count in counts]
 
 
-def worst(given, truth=None, kept=None, eight_bit=False):
+def worst(given, truth=None, eight_bit=False):
     from kinoray.accel.hopper.attention import attend
 
-    mixed = attend(*given, kept, eight_bit).float()
-    items = zip(mixed, *(truth or given), [None] * 2 if kept is None else kept, strict=True)
+    items = zip(attend(*given, eight_bit).float(), *(truth or given), strict=True)
     return max(error(own, dense(*rest)) for own, *rest in items)
 
 
@@ -76,18 +81,63 @@ def test_8_bits_round_as_on_a_cpu_and_ignore_what_all_keys_share(draw):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("text", [0, 5, 300])
-def test_it_keeps_to_the_chosen_blocks(draw, text):
-    query, key, _ = given = draw(1300, 1300 + text, 1300 + text)
-    kept = torch.stack([sparse.choose_blocks(*pair, 0.3) for pair in zip(query, key, strict=True)])
-    assert worst(given, kept=kept) < 0.005
-    assert worst(given, kept=kept, eight_bit=True) < 0.02
-    key[:, -1] *= 100  # The last block, which is short, makes the references rise.
-    assert worst(given, kept=kept) < 0.005
+@pytest.mark.parametrize(("start", "text", "padding"), [(0, 0, 0), (0, 5, 20), (300, 300, 0)])
+def test_it_keeps_to_the_chosen_blocks_and_puts_each_token_back(draw, start, text, padding):
+    video, count = sparse.Video((5, 13, 20), start), 1300 + text
+    query, key, value = draw(count + padding, count, count)
+    tiling = sparse.tiling_of(video, count + padding, query.device)
+    order = tiling.order[:count]
+
+    def furthest(eight_bit):
+        out, errors = query.new_full(query.shape, torch.nan), []
+        sparse.attend_sparsely(query, key, value, video, 0.3, out, eight_bit)
+        for item, kept in enumerate(chosen(query, key, tiling)):
+            truth = dense(query[item], key[item], value[item])
+            tiled = query[item, tiling.video], key[item, order], value[item, order]
+            truth[tiling.video] = dense(*tiled, kept)
+            errors.append(error(out[item], truth))
+        return float(torch.tensor(errors).max())
+
+    assert furthest(False) < 0.005 and furthest(True) < 0.02
+    key[:, order[-1]] *= 100  # The last block, which is short, makes the references rise.
+    assert furthest(False) < 0.005
+
+
+def chosen(query, key, tiling):
+    from kinoray.accel.hopper.choice import choose_blocks
+
+    blocks = len(tiling.video) // sparse.BLOCK
+    keep = math.ceil(0.3 * blocks)
+    return choose_blocks(query[:, tiling.samples], key, tiling.order, blocks, keep)
+
+
+def check_the_triton_kernels(device, dtype):
+    """They choose, reorder and round as torch's calls do."""
+    from kinoray.accel.hopper.keys import arrange
+
+    wide = torch.randn((2, 2, 1503, 3, 64), generator=torch.Generator().manual_seed(0))
+    query, key = wide.to(device, dtype)[:, :, :1500, 1:]
+    tiling = sparse.tiling_of(sparse.Video((5, 13, 20), 200), 1500, query.device)
+    tiled = query[:, tiling.video].float(), key[:, tiling.order].float()
+    expected = [sparse.choose_blocks(*item, 0.3).tolist() for item in zip(*tiled, strict=True)]
+    assert chosen(query, key, tiling).tolist() == expected
+    for alike in 0, torch.nan:  # However the blocks tie, the kernel must get real ones.
+        assert (chosen(query * alike, key, tiling).cpu() == torch.tensor([0, 1, 2, 10, 11])).all()
+
+    assert arrange(key, tiling.order, False)[0].equal(key[:, tiling.order])
+    for order in None, tiling.order:
+        levels, scales = arrange(key, order, True)
+        restored = levels * scales.mT.repeat_interleave(sparse.BLOCK, dim=1)[:, :1500, :, None]
+        centred = key - int8.centre_of(key)
+        assert error(restored, centred if order is None else centred[:, order]) < 0.012
+
+
+def test_the_triton_kernels_in_its_interpreter():
+    code = "from tests.accel.test_hopper import *; check_the_triton_kernels('cpu', torch.float32)"
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, check=True)
 
 
 @pytest.mark.cuda
-def test_blocks_are_weighed_as_on_a_cpu(draw):
-    samples, key = (each[0] for each in draw(100, 1280))
-    expected = sparse._weights(samples.float().cpu(), key.float().cpu())
-    assert error(sparse._weights(samples, key).cpu(), expected) < 0.001
+def test_the_triton_kernels_on_a_gpu():
+    check_the_triton_kernels("cuda", torch.bfloat16)

@@ -84,11 +84,11 @@ def test_blocks_follow_the_data_and_text_sees_everything(start):
     key[start : start + 256, 0] = codes[:, 0]
     key[start + count - 256 : start + count, 1] = codes[:, 1]
     mixed, expected = torch.zeros_like(query), dense(query, key, value)
-    sparse.attend_sparsely(query, key, value, video, 0.3, mixed)
+    sparse.attend_sparsely(query[None], key[None], value[None], video, 0.3, mixed[None])
     assert error(mixed, expected) < 1e-3
 
     query, key = draw(count + 40, count + 40)
-    sparse.attend_sparsely(query, key, value, video, 0.3, mixed)
+    sparse.attend_sparsely(query[None], key[None], value[None], video, 0.3, mixed[None])
     wrong = (mixed - dense(query, key, value)).abs().amax(dim=(1, 2)) > 1e-4
     assert wrong.nonzero().flatten().tolist() == list(range(start, start + count))
 

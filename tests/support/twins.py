@@ -141,9 +141,9 @@ def small_blocks(monkeypatch):
 
     for name, value in SMALL_BLOCKS.items():
         monkeypatch.setattr(sparse, name, value)
-    sparse._order.cache_clear()
+    sparse.tiling_of.cache_clear()
     yield
-    sparse._order.cache_clear()
+    sparse.tiling_of.cache_clear()
 
 
 @pytest.fixture

@@ -24,11 +24,17 @@ constexpr int STAGE_BYTES = KEY_BYTES + VALUE_BYTES;
 struct Arguments {
   TensorMap keys, values;
   const unsigned short* queries;
-  u32* out;                 // [batch, queries, heads, SIZE / 2]
+  u32* out;                 // [batch, tokens, heads, SIZE / 2]
   const float* key_scales;  // [batch, heads, blocks of keys], for EIGHT_BIT
   const int* kept;          // [batch, heads, blocks of queries, steps], rising; null for all
+  const long long* places;  // each query's token, in `queries` and `out`; null for all in order
   long long batch_stride, token_stride, head_stride;  // of the queries
-  int query_count, key_count, steps;
+  int token_count, query_count, key_count, steps;
+
+  INLINE long long token_of(int query) const {
+    query = min(query, query_count - 1);
+    return places ? __ldg(places + query) : query;
+  }
 };
 
 // Of a block of keys: its scale, and how many keys there are from its start on.
@@ -210,7 +216,7 @@ INLINE void compute(const Arguments& given, Ring ring, int group) {
   const int first = (blockIdx.x * GROUPS + group) * 64 + threadIdx.x % 128 / 32 * 16 + lane / 4;
   Rows rows;
   UNROLL for (int row = 0; row < 2; row++) {
-    const long long token = min(first + 8 * row, given.query_count - 1);
+    const long long token = given.token_of(first + 8 * row);
     rows.load(given.queries + blockIdx.z * given.batch_stride + token * given.token_stride +
                   blockIdx.y * given.head_stride, row, lane % 4);
   }
@@ -236,7 +242,7 @@ INLINE void compute(const Arguments& given, Ring ring, int group) {
 
   UNROLL for (int row = 0; row < 2; row++) {
     const float share = 1 / row_sum(rows.total[row]);
-    const long long token = (long long)blockIdx.z * given.query_count + first + 8 * row;
+    const long long token = (long long)blockIdx.z * given.token_count + given.token_of(first + 8 * row);
     u32* to = given.out + (token * gridDim.y + blockIdx.y) * (SIZE / 2) + lane % 4;
     UNROLL for (int i = 0; first + 8 * row < given.query_count && i < SIZE / 8; i++)
       to[4 * i] = pack_bf16(__uint_as_float(rows.mixed[4 * i + 2 * row]) * share,

@@ -3,19 +3,32 @@
 import torch
 from torch import Tensor
 
-from kinoray.accel.hopper import keys
+from kinoray.accel.hopper import BLOCK, choice, keys
 from kinoray.accel.hopper.launch import launch
+from kinoray.accel.sparse import Tiling
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, kept: Tensor | None = None, eight_bit: bool = False
-) -> Tensor:
-    """The three are [batch, tokens, heads, head size], and `kept` is as `choose_blocks` gives."""
+def attend(query: Tensor, key: Tensor, value: Tensor, eight_bit: bool = False) -> Tensor:
+    """The three are [batch, tokens, heads, head size]."""
     query, key, value = map(_aligned, (query, key, value))
+    out = query.new_empty(query.shape)
     with torch.cuda.device(query.device):
-        key, scales = keys.quantise(key) if eight_bit else (key, None)
-        kept = None if kept is None else kept.int().contiguous()
-        return launch(query, key, value, scales, kept)
+        key, scales = keys.arrange(key, None, eight_bit) if eight_bit else (key, None)
+        launch(query, key, value, out, scales)
+    return out
+
+
+def attend_sparsely(
+    given: tuple[Tensor, Tensor, Tensor], tiling: Tiling, keep: int, out: Tensor, eight_bit: bool
+) -> None:
+    """Write the video's rows of `out`, each from `keep` blocks of the video and from the text."""
+    query, key, value = map(_aligned, given)
+    with torch.cuda.device(query.device):
+        samples, blocks = query[:, tiling.samples], len(tiling.video) // BLOCK
+        kept = choice.choose_blocks(samples, key, tiling.order, blocks, keep)
+        key, scales = keys.arrange(key, tiling.order, eight_bit)
+        value, _ = keys.arrange(value, tiling.order, eight_bit=False)
+        launch(query, key, value, out, scales, kept, tiling.video)
 
 
 def _aligned(tensor: Tensor) -> Tensor:

@@ -47,9 +47,9 @@ class _Arguments(ctypes.Structure):
     _fields_ = [
         ("keys", ctypes.c_uint64 * 16),
         ("values", ctypes.c_uint64 * 16),
-        ("pointers", ctypes.c_void_p * 4),
+        ("pointers", ctypes.c_void_p * 5),
         ("strides", ctypes.c_int64 * 3),
-        ("counts", ctypes.c_int32 * 18),
+        ("counts", ctypes.c_int32 * 16),
     ]
 
 
@@ -57,31 +57,32 @@ def launch(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    key_scales: Tensor | None = None,
+    out: Tensor,
+    key_scales: Tensor | None,
     kept: Tensor | None = None,
-) -> Tensor:
-    """The three are [batch, tokens, heads, head size]. `attention.cu` describes the others."""
-    batch, count, heads, size = query.shape
+    places: Tensor | None = None,
+) -> None:
+    """The four are [batch, tokens, heads, head size]. `attention.cu` describes the others."""
+    batch, tokens, heads, size = query.shape
+    assert out.shape == query.shape and out.is_contiguous()
+    count = tokens if places is None else len(places)
     variant = Variant(size, key_scales is not None, kept is None)
-    out = query.new_empty(query.shape)
     function = _function(variant, query.device.index)
     memory = ctypes.create_string_buffer(2 * ctypes.sizeof(_Arguments))
     given = _Arguments.from_buffer(memory, -ctypes.addressof(memory) % 128)
     _describe(given.keys, key, BLOCK // variant.cluster)
     _describe(given.values, value, BLOCK // variant.cluster)
-    given.pointers = tuple(
-        None if each is None else each.data_ptr() for each in (query, out, key_scales, kept)
-    )
+    tensors = query, out, key_scales, kept, places
+    given.pointers = tuple(None if each is None else each.data_ptr() for each in tensors)
     given.strides = query.stride()[:3]
     steps = math.ceil(key.shape[1] / BLOCK) if kept is None else kept.shape[-1]
-    given.counts = count, key.shape[1], steps
+    given.counts = tokens, count, key.shape[1], steps
     blocks = math.ceil(count / (64 * variant.groups * variant.cluster)) * variant.cluster
     grid, threads = (blocks, heads, batch), ((variant.groups + 1) * 128, 1, 1)
     stream = driver.CUstream(torch.cuda.current_stream(query.device).cuda_stream)
     pointers = (ctypes.c_void_p * 1)(ctypes.addressof(given))
     arguments = SHARED_BYTES, stream, ctypes.addressof(pointers), 0
     _checked(driver.cuLaunchKernel(function, *grid, *threads, *arguments))
-    return out
 
 
 def build(variant: Variant) -> tuple[bytes, str]:
