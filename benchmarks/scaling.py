@@ -43,11 +43,11 @@ class Case:
 
 
 CASES = (
-    Case("hunyuan-1.5-480p-t2v", "TRANSFORMER", (832, 480, 121), 4, 2, 4.705),
-    Case("wan-2.2-t2v-a14b", "T2V_14B", (832, 480, 81), 4, 3, 5.535),
-    Case("anisora-v1", "TRANSFORMER", (720, 480, 81), 4, 2, 3.264),
-    Case("ltx-2", "TRANSFORMER", (768, 512, 121), 8, 4, 0.647),
-    Case("anima", "TRANSFORMER", (1024, 1024, 1), 1, 3, 0.063),
+    Case("hunyuan-1.5-480p-t2v", "TRANSFORMER", (832, 480, 121), 4, 2, 3.780),
+    Case("wan-2.2-t2v-a14b", "T2V_14B", (832, 480, 81), 4, 3, 4.897),
+    Case("anisora-v1", "TRANSFORMER", (720, 480, 81), 4, 2, 2.379),
+    Case("ltx-2", "TRANSFORMER", (768, 512, 121), 8, 4, 0.628),
+    Case("anima", "TRANSFORMER", (1024, 1024, 1), 1, 3, 0.061),
 )
 
 

@@ -117,7 +117,7 @@ class AnimaDenoiser(StillDenoiser):
 
 
 class AnimaDecoder(Decoder):
-    bytes_per_pixel = 3_200  # a quarter of what Wan's VAE takes for four frames
+    bytes_per_pixel = 1_000  # 800 measured at 1024x1024
 
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)

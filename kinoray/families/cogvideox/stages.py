@@ -145,7 +145,7 @@ def _require_supported(config: Any, spec: ModelSpec) -> None:
 
 
 class CogVideoXDecoder(Decoder):
-    bytes_per_pixel = 46_000  # as the stock decoder
+    bytes_per_pixel = 24_000  # 19,600 measured at 720x480x81
 
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)

@@ -164,7 +164,7 @@ class HunyuanDenoiser(Denoiser):
 
 
 class HunyuanDecoder(Decoder):
-    bytes_per_pixel = 14_000  # stock takes 1,800 for each frame, and a slice has eight
+    bytes_per_pixel = 20_000  # 18,000 measured at 832x480x121
 
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)

@@ -233,7 +233,7 @@ def _renoise(video: Tensor, audio: Tensor, has_picture: bool, sampler: Sampler) 
 
 
 class LTX2Decoder(Decoder):
-    bytes_per_frame_pixel = 125  # as the stock decoder
+    bytes_per_frame_pixel = 65  # 50 measured at 768x512x121
 
     def __init__(self, spec: LTX2Spec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)

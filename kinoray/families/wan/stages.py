@@ -195,7 +195,7 @@ class WanDenoiser(Denoiser):
 
 class WanDecoder(Decoder):
     spec: WanSpec
-    bytes_per_pixel = 12_500  # as the stock decoder
+    bytes_per_pixel = 12_500  # 9,100 measured at 832x480x81; encoding is not measured
 
     def __init__(self, spec: WanSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
