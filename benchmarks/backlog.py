@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from benchmarks.card import Card
@@ -49,15 +48,18 @@ def time_backlog(
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, Card() as card, Graph(folder, settings) as graph:
         start = time.perf_counter() - started
-        cold, *warm = (
-            time_request(graph.url, plan, pictures, Path(folder)).request
-            for _ in range(1 + LONE_REQUESTS)
-        )
-        print(f"up in {start:.0f} s; requests took {[round(s, 2) for s in (cold, *warm)]}")
+        print(f"up in {start:.0f} s", flush=True)
+        cold, *warm = (_lone(graph, plan, pictures) for _ in range(1 + LONE_REQUESTS))
         print(rate := _rate(graph, plan, pictures, jobs), flush=True)
         exact = plan.model_copy(update={"quality": "lossless"})
         lossless = _rate(graph, exact, pictures, jobs) if is_lossy else None
         return Backlog(start, cold, statistics.median(warm), rate, lossless, card.peak_gib())
+
+
+def _lone(graph: Graph, plan: Plan, pictures: list[bytes]) -> float:
+    timing = time_request(graph.url, plan, pictures, graph.folder)
+    print(timing, flush=True)
+    return timing.request
 
 
 def _rate(graph: Graph, plan: Plan, pictures: list[bytes], jobs: int) -> Rate:
@@ -71,8 +73,17 @@ def _rate(graph: Graph, plan: Plan, pictures: list[bytes], jobs: int) -> Rate:
             raise RuntimeError(f"{error}\n{graph.log[-6000:]}")
         ends.append(time.perf_counter())
     spans = wait_for(lambda: _denoising(graph.log, ids))
-    busy = sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])
-    return Rate(busy, 3600 * jobs / (ends[-1] - ends[0]))
+    return Rate(busy_share(spans), 3600 * jobs / (ends[-1] - ends[0]))
+
+
+def busy_share(spans: list[tuple[float, float]]) -> float:
+    """Of spans sorted by their start. Stills share passes, and time that they share counts once."""
+    first = reached = spans[0][0]
+    idle = 0.0
+    for start, end in spans:
+        idle += max(start - reached, 0)
+        reached = max(reached, end)
+    return 1 - idle / (reached - first)
 
 
 def _denoising(log: str, ids: list[str]) -> list[tuple[float, float]]:

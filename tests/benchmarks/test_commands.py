@@ -29,8 +29,8 @@ def test_speed_adds_one_technique_at_a_time_and_serves_a_backlog():
     assert list(psnr) == ["stock diffusers", *ladder, *added, "exact, over HTTP"]
     assert psnr["exact"] != psnr["fast"] == psnr["+ offload=layers"] != psnr["+ fp8=true"]
     assert (served[1], lossless[1]) == (added[-1], "lossless")
-    for row in served, lossless:  # The log rounds a short call to hundredths.
-        assert 0 < float(row[2].removesuffix("%")) < 110
+    for row in served, lossless:
+        assert 0 < float(row[2].removesuffix("%")) <= 100
 
 
 def test_fit_serves_each_model_in_turn_with_the_given_options():
