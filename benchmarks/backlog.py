@@ -15,7 +15,10 @@ from kinoray.request import Plan
 from tests.support.graph import Graph
 from tests.support.inprocess import wait_for
 
-TOOK = re.compile(r"INFO (\S+ \S+) .* (job_\w+): denoiser denoise took (\S+) s")
+TOOK = re.compile(
+    r"INFO (\S+ \S+) .* (job_\w+): denoiser denoise took (\S+) s"
+    r"(?:, its share of a batch of (\d+))?"
+)
 LONE_REQUESTS = 3
 
 
@@ -72,7 +75,7 @@ def _rate(graph: Graph, plan: Plan, pictures: list[bytes], jobs: int) -> Rate:
         if error := finished(graph.url, job_id)["error"]:
             raise RuntimeError(f"{error}\n{graph.log[-6000:]}")
         ends.append(time.perf_counter())
-    spans = wait_for(lambda: _denoising(graph.log, ids))
+    spans = wait_for(lambda: denoising(graph.log, ids))
     return Rate(busy_share(spans), 3600 * jobs / (ends[-1] - ends[0]))
 
 
@@ -86,10 +89,10 @@ def busy_share(spans: list[tuple[float, float]]) -> float:
     return 1 - idle / (reached - first)
 
 
-def _denoising(log: str, ids: list[str]) -> list[tuple[float, float]]:
+def denoising(log: str, ids: list[str]) -> list[tuple[float, float]]:
     """When each job had the denoiser, once the log has them all."""
     spans = {}
-    for stamp, job_id, seconds in TOOK.findall(log):
+    for stamp, job_id, seconds, batch in TOOK.findall(log):
         end = datetime.fromisoformat(stamp).timestamp()
-        spans[job_id] = end - float(seconds), end
+        spans[job_id] = end - float(seconds) * int(batch or 1), end
     return sorted(spans[each] for each in ids) if spans.keys() >= set(ids) else []
