@@ -111,7 +111,7 @@ class Denoiser(Stage, ABC):
         self.adapters.register(network, layout, expert)
         wanted = self.spec.speed.compile
         if self.runtime.device.type == "cuda" if wanted is None else wanted:
-            compile_blocks(network, layout)
+            compile_blocks(network, layout, self.runtime.device)
             self.techniques.add("compile")
 
     def batches_guidance(self, tokens: int) -> bool:

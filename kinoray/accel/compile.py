@@ -17,9 +17,10 @@ RECOMPILE_LIMIT = 128
 """Graphs per block class. Sizes turn symbolic once they vary, so real use stays far below it."""
 
 
-def compile_blocks(network: nn.Module, layout: Layout) -> None:
+def compile_blocks(network: nn.Module, layout: Layout, device: torch.device) -> None:
     for block in layout.each_block(network):
-        fuse_gelu(block)
+        if device.type == "cuda":
+            fuse_gelu(block)
         # Not the whole call: hooks that bring the weights in must stay outside the graph.
         block.forward = compiled(block.forward)
 

@@ -44,11 +44,12 @@ def _(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def fuse_gelu(block: nn.Module) -> None:
-    """On a GPU. Packed weights, and those spread over ranks, keep the stock layer."""
+    """For a block that will run on a GPU, wherever its weights are now.
+
+    Packed weights, and those spread over ranks, keep the stock layer.
+    """
     for each in block.modules():
         if type(each) is GELU:
             layer: Any = each.proj
-            is_plain = type(layer) in PLAIN and type(layer.weight) is nn.Parameter
-            # An offloaded layer's weight is away, but its bias stays.
-            if is_plain and (layer.weight if layer.bias is None else layer.bias).is_cuda:
+            if type(layer) in PLAIN and type(layer.weight) is nn.Parameter:
                 each.__class__ = FusedGelu

@@ -7,7 +7,9 @@ import torch
 from diffusers.models.attention import FeedForward
 
 from kinoray.accel import gelu
+from kinoray.accel.compile import compile_blocks
 from kinoray.accel.late_fp8 import Switch, SwitchedLinear
+from kinoray.accel.layout import Layout
 from tests.support.memory import error
 
 KINDS = "gelu", "gelu-approximate"
@@ -27,9 +29,13 @@ def test_in_8_bits_the_sigmoid_form_is_gelu(kind):
     assert 0 < (fused(x) - stock(x)).abs().max() < 0.0005
 
 
-def test_a_cpu_keeps_the_stock_layer():
-    gelu.fuse_gelu(block := feed_forward("gelu-approximate"))
-    assert gelu.FusedGelu not in map(type, block.modules())
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_device_that_will_compute_decides_and_not_where_the_weights_wait(device, bias):
+    blocks = torch.nn.ModuleList([feed_forward("gelu", bias=bias)])
+    network = torch.nn.ModuleDict({"blocks": blocks})
+    compile_blocks(network, Layout(blocks=("blocks",)), torch.device(device))
+    assert (gelu.FusedGelu in map(type, network.modules())) == (device == "cuda")
 
 
 @pytest.mark.cuda

@@ -126,7 +126,7 @@ def test_streams_never_race_and_two_blocks_are_on_the_card(tokens):
     device, order = torch.device("cuda", 0), [*range(12)] * 3 + [0, 0, 5, 6, 1]
     network = stack(4096, 12, device).bfloat16()
     x = torch.randn(tokens, 4096, device=device, dtype=torch.bfloat16)
-    compile_blocks(network, LAYOUT)
+    compile_blocks(network, LAYOUT, device)
 
     def measured():
         torch.cuda.reset_peak_memory_stats()
