@@ -24,7 +24,9 @@ class ObjectStore:
     """Values stay in Ray's object store. Only their references pass through the ingress."""
 
     def send(self, value: Any) -> ray.ObjectRef:
-        return ray.put(value)
+        from kinoray.tensors import as_buffers  # It imports torch.
+
+        return ray.put(as_buffers(value))
 
     def receive(self, parcel: ray.ObjectRef) -> Any:
         try:

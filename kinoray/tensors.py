@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,35 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
 
 def move(value: Any, device: torch.device | str) -> Any:
     return map_tensors(value, lambda tensor: tensor.to(device))
+
+
+def as_buffers(value: Any) -> Any:
+    """For pickling: it unpickles as `value`, and its CPU tensors travel as plain buffers.
+
+    torch's own pickling copies a tensor's bytes several times, at about 3 ms a megabyte.
+    """
+    return map_tensors(value, _Buffer)
+
+
+class _Buffer:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensor = self._tensor
+        data = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        return _rebuild, (
+            data,
+            tensor.dtype,
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+        )
+
+
+def _rebuild(data: np.ndarray, dtype: torch.dtype, *view: Any) -> Tensor:
+    """A copy, since the buffer may be read-only memory that other processes share."""
+    return torch.empty(0, dtype=dtype).set_(torch.tensor(data).untyped_storage(), *view)
 
 
 def require_finite(value: Any, what: str) -> None:
