@@ -1,6 +1,7 @@
 """One output's files, written while its frames are still being decoded, and read back."""
 
 import json
+import shutil
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -146,7 +147,9 @@ def _write(
             for index, levels in enumerate(run, start):
                 write(index, levels)
                 contacts.see(index, levels)
-                if index == plan.num_frames - 1:
+                if plan.kind == "image" and plan.output_format == "png":
+                    shutil.copyfile(files["image"], files["last_frame"])
+                elif index == plan.num_frames - 1:
                     files["last_frame"].write_bytes(encode_still(levels, "png", take))
 
         _overlap(plan, frames, consume)
