@@ -18,6 +18,8 @@ from tests.support.inprocess import wait_for
 
 SHAPE = "width", "height", "num_frames", "num_inference_steps"
 SENT = {"model", "prompt", "seed", "quality", *SHAPE}
+HTTP = httpx.Client(timeout=600, limits=httpx.Limits(max_keepalive_connections=0))
+"""Making a client takes 30 ms that are no part of a request. Each request still connects anew."""
 
 
 def time_requests(
@@ -37,11 +39,10 @@ def time_requests(
 
 def post(url: str, plan: Plan, pictures: list[bytes]) -> httpx.Response:
     fields = plan.model_dump(include=SENT, exclude_none=True)
-    reply = httpx.post(
+    reply = HTTP.post(
         url,
         data=fields | {"extra_params": json.dumps(plan.extra_params)},
         files=[("input_reference", ("picture", data)) for data in pictures],
-        timeout=600,
     )
     if reply.is_error:
         raise RuntimeError(f"{reply.status_code}: {reply.text}")
@@ -50,13 +51,12 @@ def post(url: str, plan: Plan, pictures: list[bytes]) -> httpx.Response:
 
 def finished(url: str, job_id: str) -> dict[str, Any]:
     """The job, once it has completed or failed."""
-    with httpx.Client(timeout=60) as http:
 
-        def ended() -> dict[str, Any] | None:
-            job = http.get(f"{url}/v1/jobs/{job_id}").json()
-            return job if job["error"] or job["status"] == "completed" else None
+    def ended() -> dict[str, Any] | None:
+        job = HTTP.get(f"{url}/v1/jobs/{job_id}").json()
+        return job if job["error"] or job["status"] == "completed" else None
 
-        return wait_for(ended, 3600, every=0.05)
+    return wait_for(ended, 3600, every=0.05)
 
 
 def time_request(url: str, plan: Plan, pictures: list[bytes], folder: Path) -> Timing:
