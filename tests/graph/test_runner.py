@@ -442,13 +442,18 @@ def test_ended_jobs_leave_no_tensor_task_or_file_behind(rig):
             ]
             rig.http.post(f"/v1/jobs/{errand.call.lease.job_id}/cancel")
 
+    def tensors():
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
     def tensors_after_a_round():
         for job_id in [rig.submit(prompt=prompt) for prompt in ("works", "fails", "cancelled")]:
             rig.ended(job_id)
         wait_for(lambda: not any(worker.errands for worker in rig.workers.values()))
         wait_for(lambda: not rig.server.service.runner._attempts)
-        gc.collect()
-        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+        # A worker lets go of what it handed over once it next looks at the lease.
+        wait_for(lambda: not any(worker._kept for worker in rig.workers.values()))
+        return tensors()
 
     rig.on_step = on_step
     logging.disable()  # Captured records keep their tracebacks, and those keep tensors.
@@ -456,7 +461,7 @@ def test_ended_jobs_leave_no_tensor_task_or_file_behind(rig):
         counts = [tensors_after_a_round() for _ in range(4)]
     finally:
         logging.disable(logging.NOTSET)
-    assert counts[3] <= counts[1]
+    wait_for(lambda: tensors() <= min(counts))  # A thread may still be letting go of its last.
     assert not list((home() / "scratch").iterdir())
 
 
