@@ -53,7 +53,7 @@ def finished(url: str, job_id: str) -> dict[str, Any]:
     """The job, once it has completed or failed."""
 
     def ended() -> dict[str, Any] | None:
-        job = HTTP.get(f"{url}/v1/jobs/{job_id}").json()
+        job = HTTP.get(f"{url}/v1/jobs/{job_id}", timeout=60).json()
         return job if job["error"] or job["status"] == "completed" else None
 
     return wait_for(ended, 3600, every=0.05)
