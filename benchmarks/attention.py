@@ -33,10 +33,10 @@ SHAPES = {
 def contenders(given: Tensor, video: Video, density: float) -> dict[str, Callable[[], Tensor]]:
     query, key, value = given
 
-    def sparsely(name: str | None, eight_bit: bool) -> Tensor:
+    def sparsely(name: str | None, eight_bit: bool, fp8: bool = False) -> Tensor:
         out = torch.empty_like(query)
         with kernels.using(kernels.Kernels(None, None, name, query.shape[-1])):
-            sparse.attend_sparsely(query, key, value, video, density, out, eight_bit)
+            sparse.attend_sparsely(query, key, value, video, density, out, eight_bit, fp8)
         return out
 
     dense: dict[str, Callable[[], Tensor]] = {"dense, torch": partial(by_torch, query, key, value)}
@@ -49,6 +49,11 @@ def contenders(given: Tensor, video: Video, density: float) -> dict[str, Callabl
             else:
                 call = partial(kernels.attend, name, query, key, value, work == "eight_bit")
                 dense[f"dense, {name}, {16 if work == 'dense' else 8}-bit"] = call
+    if not check.obstacle("hopper", query):
+        dense["dense, hopper, FP8"] = partial(
+            kernels.attend, "hopper", query, key, value, True, True
+        )
+        sparser["sparse, hopper, FP8"] = partial(sparsely, "hopper", True, True)
     return dense | sparser if video.grid[0] > 1 else dense
 
 

@@ -22,11 +22,14 @@ from tests.support.inprocess import wait_for
 
 STAGES = "encoder", "denoiser", "vae"
 Pairs = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE")]
+Card = Annotated[float | None, typer.Option(help="This process holds the rest of the GPU")]
+Shared = Annotated[bool, typer.Option(help="Hold nothing, and count only the server's processes")]
 
 
 def main(
     models: Annotated[list[str] | None, typer.Argument()] = None,
-    card_gib: Annotated[float | None, typer.Option(help="This process holds the rest")] = None,
+    card_gib: Card = None,
+    shared: Shared = False,
     speed: Pairs = None,
     field: Pairs = None,
     picture: Annotated[Path | None, typer.Option(help="For image-to-video models")] = None,
@@ -47,7 +50,7 @@ def main(
     failures = []
     with (
         tempfile.TemporaryDirectory() as folder,
-        GpuMeter(card_gib) as gpu,
+        GpuMeter(card_gib, shared) as gpu,
         Graph(folder, settings, env=gpu.env) as graph,
     ):
         for plan, pictures in planned:
@@ -55,7 +58,7 @@ def main(
             gpu.peak_gib()
             job = finished(graph.url, post(f"{graph.url}/v1/jobs", plan, pictures).json()["id"])
             size = f"{plan.width}x{plan.height}x{plan.num_frames}"
-            cells = [plan.model, size, f"{gpu.peak_gib():.1f}", *_outcome(job)]
+            cells = [plan.model, size, f"{gpu.peak_gib():.1f}", *outcome(job)]
             print("|", " | ".join(cells), "|", flush=True)
             if job["error"]:
                 failures.append(graph.log[-6000:])
@@ -63,7 +66,7 @@ def main(
         raise SystemExit("\n".join(failures))
 
 
-def _outcome(job: dict[str, Any]) -> list[str]:
+def outcome(job: dict[str, Any]) -> list[str]:
     if job["error"]:
         return [f"Failed: {job['error']['message']}", "", ""]
     peaks, seconds = job["metrics"]["stage_peak_memory_mb"], job["stage_durations"]

@@ -1,8 +1,11 @@
 """The whole GPU's memory, by NVML, and a stand-in for a smaller GPU."""
 
 import threading
+from contextlib import suppress
 from typing import Self
 
+import psutil
+import pynvml
 import torch
 
 from kinoray.accel.memory.fit import GIB
@@ -11,10 +14,14 @@ POLL_SECONDS = 0.01
 
 
 class GpuMeter:
-    """While entered, this process holds all but `gib` of the GPU, and watches what others take."""
+    """While entered, this process holds all but `gib` of the GPU, and watches what others take.
 
-    def __init__(self, gib: float | None = None) -> None:
-        self._gib = gib
+    On a `shared` GPU it holds nothing, and counts only its own descendants. Their allocators then
+    never have to give a cache back, so the peak is no lower than on a GPU of that size.
+    """
+
+    def __init__(self, gib: float | None = None, shared: bool = False) -> None:
+        self._gib, self._used = None if shared else gib, _descendants if shared else _used
         self.env = {"KINORAY_CARD_GIB": str(gib)} if gib else {}
         """For a server that is to plan with what is left."""
         self._held: torch.Tensor | None = None
@@ -25,7 +32,7 @@ class GpuMeter:
             free = torch.cuda.mem_get_info()[0]
             spare = max(free - int(self._gib * GIB), 0)
             self._held = torch.empty(spare, dtype=torch.uint8, device="cuda")
-        self._before = self._peak = _used()
+        self._before = self._peak = self._used()
         threading.Thread(target=self._watch, daemon=True).start()
         return self
 
@@ -41,9 +48,21 @@ class GpuMeter:
 
     def _watch(self) -> None:
         while not self._ended.wait(POLL_SECONDS):
-            used = _used()
+            used = self._used()
             self._peak = max(self._peak, used)
 
 
 def _used() -> int:
     return torch.cuda.device_memory_used() if torch.cuda.is_available() else 0
+
+
+def _descendants() -> int:
+    if not torch.cuda.is_available():
+        return 0
+    pynvml.nvmlInit()
+    used = 0
+    for each in pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0)):
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process() in psutil.Process(each.pid).parents():
+                used += each.usedGpuMemory
+    return used

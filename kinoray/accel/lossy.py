@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinoray.accel.attention import int8, kernels, sparse
+from kinoray.accel.attention import fp8_mixing, int8, kernels, sparse
 from kinoray.accel.attention.dense import attend
 from kinoray.accel.attention.tiling import Video
 from kinoray.accel.quant.late_fp8 import Switch
@@ -27,6 +27,7 @@ class Manner:
     int8_attention: bool = False
     sparsity: SparseAttention | None = None
     video: Video | None = None
+    fp8_attention: bool = False
 
 
 _now: ContextVar[tuple[Manner, set[str]]] = ContextVar("manner", default=(Manner(), set()))
@@ -59,7 +60,8 @@ class Approximations:
         fp8 = is_8_bit(speed.fp8_after) and self._switch.is_usable
         if fp8:
             self.techniques.add("fp8_after")
-        chosen = Manner(fp8, is_8_bit(speed.int8_attention_after), sparsity, video)
+        scores, mixing = map(is_8_bit, (speed.int8_attention_after, speed.fp8_attention_after))
+        chosen = Manner(fp8, scores, sparsity, video, scores and mixing)
         self._switch.is_on = fp8
         try:
             with _holding((chosen, self.techniques)):
@@ -100,8 +102,10 @@ def attend_video(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | No
         return attend(query, key, value, lengths)
     if eight_bit:
         techniques.add("int8_attention")
+    if fp8 := eight_bit and chosen.fp8_attention and _has_fp8(query):
+        techniques.add("fp8_attention")
     if lengths is None and not chosen.sparsity:
-        return _in_8_bits(query, key, value)
+        return _in_8_bits(query, key, value, fp8)
     parts = [(slice(None), key.shape[1])]
     if lengths is not None:
         parts = [(slice(item, item + 1), end) for item, end in enumerate(lengths.tolist())]
@@ -110,9 +114,10 @@ def attend_video(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | No
         given = query[items], key[items, :end], value[items, :end]
         if chosen.sparsity and (video := chosen.video):
             techniques.add("sparse_attention")
-            sparse.attend_sparsely(*given, video, chosen.sparsity.density, mixed[items], eight_bit)
+            density = chosen.sparsity.density
+            sparse.attend_sparsely(*given, video, density, mixed[items], eight_bit, fp8)
         else:
-            mixed[items] = _in_8_bits(*given)
+            mixed[items] = _in_8_bits(*given, fp8)
     return mixed
 
 
@@ -121,15 +126,22 @@ def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tens
     return query.new_empty(query.shape)
 
 
-def _in_8_bits(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _in_8_bits(query: Tensor, key: Tensor, value: Tensor, fp8: bool) -> Tensor:
     if name := kernels.name_for("eight_bit", query):
-        return kernels.attend(name, query, key, value, eight_bit=True)
-    return attend(*int8.rounded(query, key, sparse.BLOCK), value)
+        return kernels.attend(name, query, key, value, eight_bit=True, fp8=fp8)
+    return (fp8_mixing.attend if fp8 else attend)(*int8.rounded(query, key, sparse.BLOCK), value)
 
 
 def _has_8_bits(query: Tensor) -> bool:
     if query.is_cuda and not kernels.name_for("eight_bit", query):
         _say_once("`speed.int8_attention_after` is left out: no kernel in use has 8 bits")
+        return False
+    return True
+
+
+def _has_fp8(query: Tensor) -> bool:
+    if kernels.name_for("eight_bit", query) not in ("hopper", None):
+        _say_once("`speed.fp8_attention_after` is left out: only the Hopper kernel has it")
         return False
     return True
 

@@ -1,6 +1,6 @@
 """The finisher in a process: lossless segments in, and files of the exact format out.
 
-It belongs to no model. Frames pass through it one at a time.
+It belongs to no model. Only a few frames are in it at a time.
 """
 
 import time
@@ -33,6 +33,8 @@ from kinoray.models.source import Source
 
 WORKING_BYTES = 4 << 30
 """What it asks of a GPU that it shares, for the networks and one frame's work. An estimate."""
+MOST_THREADS = 8
+"""For each of retiming and scaling. Each thread holds frames, and the encoder needs cores too."""
 
 Files = dict[str, Path]
 
@@ -114,8 +116,9 @@ class FinisherEngine:
 
         retiming: Retiming = "motion" if finish.interpolation == "motion" else "nearest"
         retiming = interpolated if between else retiming
-        to = Delivery.of(plan)
-        return conform_frames(frames, plan.fps, to, 0, retiming, enlarged if upscaler else None)
+        to, threads = Delivery.of(plan), min(torch.get_num_threads(), MOST_THREADS)
+        enlarge = enlarged if upscaler else None
+        return conform_frames(frames, plan.fps, to, 0, retiming, enlarge, threads)
 
     def _network(self, setting: str, name: str | None) -> Any:
         """The one that the plan names, which must still be the operator's choice."""

@@ -185,23 +185,28 @@ def _write(
     contacts = Contacts(plan.num_frames, source)
     if sound:
         write_wav(files["audio"], sound, take, source)
-    with _main_writer(files, plan, sound, take) as write:
+
+    def finish_stills(last: np.ndarray) -> None:
+        if plan.kind == "image" and plan.output_format == "png":
+            shutil.copyfile(files["image"], files["last_frame"])
+        else:
+            files["last_frame"].write_bytes(encode_still(last, "png", take, source=source))
+        contacts.write_thumbnail(files["thumbnail"])
+        if plan.kind == "video":
+            contacts.write_spritesheet(files["spritesheet"])
+
+    stills: list[Future[None]] = []
+    with ThreadPoolExecutor(1) as beside, _main_writer(files, plan, sound, take) as write:
 
         def consume(start: int, run: np.ndarray) -> None:
             for index, levels in enumerate(run, start):
                 write(index, levels)
                 contacts.see(index, levels)
-                if plan.kind == "image" and plan.output_format == "png":
-                    shutil.copyfile(files["image"], files["last_frame"])
-                elif index == plan.num_frames - 1:
-                    files["last_frame"].write_bytes(
-                        encode_still(levels, "png", take, source=source)
-                    )
+                if index == plan.num_frames - 1:  # The encoder has yet to empty its queue.
+                    stills.append(beside.submit(finish_stills, levels))
 
         _overlap(plan, frames, consume)
-    contacts.write_thumbnail(files["thumbnail"])
-    if plan.kind == "video":
-        contacts.write_spritesheet(files["spritesheet"])
+    stills[0].result()
 
 
 def _main_writer(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, groupby, islice, repeat
 from typing import Literal
 
 import av
@@ -15,15 +15,20 @@ from kinoray.errors import KinorayError
 from kinoray.media.delivery import Delivery
 from kinoray.media.frames import filtered, to_rgb
 from kinoray.media.pictures import fit
+from kinoray.media.threads import mapped
 from kinoray.media.video import ACCURATE, frame_rate
 
 Between = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
 """Makes the frame that lies a share of the way from one frame to the next."""
 Retiming = Literal["nearest", "blend", "motion"] | Between
+_Stretch = tuple[list[np.ndarray], Fraction, int]
+"""Frames, how far into the first of them the new ones start, and how many those are."""
 
 _BLOCK = 16
 _MOTION = "mi_mode=mci:scd=none"
 """A take is one shot, and looking for cuts takes a fast start for one."""
+_STRETCH = 8
+"""The new frames that one thread makes at a time. FFmpeg's filter has no threads of its own."""
 _TICK = Fraction(1, 1_000_000)
 
 
@@ -34,6 +39,7 @@ def conform_frames(
     start: float | Fraction = 0,
     retiming: Retiming = "nearest",
     enlarge: Callable[[np.ndarray], np.ndarray] | None = None,
+    threads: int = 1,
 ) -> Iterator[np.ndarray]:
     """From `start` seconds on, as `to` has them. Each is uint8 [height, width, 3].
 
@@ -41,20 +47,26 @@ def conform_frames(
     the last is held.
     """
 
+    def fitted(run: tuple[np.ndarray, int]) -> Iterator[np.ndarray]:
+        return repeat(np.asarray(fit(Image.fromarray(run[0]), to.width, to.height)), run[1])
+
     def sized(frames: Iterable[np.ndarray], only_larger: bool) -> Iterator[np.ndarray]:
-        last, made = None, np.empty(0)
-        for levels in frames:
-            if levels is not last:
-                last = made = levels
-                height, width, _ = levels.shape
-                larger = width * height > to.width * to.height and not enlarge
-                if larger or not (only_larger or (width, height) == (to.width, to.height)):
-                    made = enlarge(levels) if enlarge else levels
-                    made = np.asarray(fit(Image.fromarray(made), to.width, to.height))
-            yield made
+        def is_wrong(levels: np.ndarray) -> bool:
+            height, width, _ = levels.shape
+            larger = width * height > to.width * to.height and not enlarge
+            return larger or not (only_larger or (width, height) == (to.width, to.height))
+
+        for wrong, alike in groupby(frames, is_wrong):
+            if not wrong:
+                yield from alike
+                continue
+            runs = ((next(same), 1 + sum(1 for _ in same)) for _, same in groupby(alike, id))
+            runs = ((enlarge(levels) if enlarge else levels, count) for levels, count in runs)
+            yield from chain.from_iterable(mapped(fitted, runs, threads))
 
     # Retiming costs by the pixel, so it is done at the smaller of the two sizes.
-    return sized(retime(sized(frames, True), fps, to.fps, to.num_frames, start, retiming), False)
+    retimed = retime(sized(frames, True), fps, to.fps, to.num_frames, start, retiming, threads)
+    return sized(retimed, False)
 
 
 def retime(
@@ -64,6 +76,7 @@ def retime(
     count: int,
     start: float | Fraction = 0,
     retiming: Retiming = "nearest",
+    threads: int = 1,
 ) -> Iterator[np.ndarray]:
     """`count` frames at `to_fps`, from `start` seconds on. The speed of the motion is kept."""
     rate, to_rate = frame_rate(fps), frame_rate(to_fps)
@@ -73,7 +86,12 @@ def retime(
     held, step = islice(_held(frames), math.floor(first), None), rate / to_rate
     first %= 1
     if retiming == "motion" and (first or step % 1):
-        return islice(_by_motion(held, rate, to_rate, first), count)
+
+        def moved(stretch: _Stretch) -> list[np.ndarray]:
+            given, first, count = stretch
+            return list(islice(_by_motion(_held(given), rate, to_rate, first), count))
+
+        return chain.from_iterable(mapped(moved, _stretches(held, first, step, count), threads))
     between = retiming if callable(retiming) else blend if retiming == "blend" else _nearest
     return _sampled(held, (first + index * step for index in range(count)), between)
 
@@ -107,6 +125,18 @@ def _sampled(
             index, earlier, later = index + 1, later, next(frames)
         exact = index == position or earlier is later
         yield later if exact else between(earlier, later, float(position % 1))
+
+
+def _stretches(
+    frames: Iterator[np.ndarray], first: Fraction, step: Fraction, count: int
+) -> Iterator[_Stretch]:
+    start, given = 0, list[np.ndarray]()
+    for done in range(0, count, _STRETCH):
+        own, position = min(_STRETCH, count - done), first + done * step
+        passed, start = math.floor(position) - start, math.floor(position)
+        needed = math.floor(position + (own - 1) * step) + 2 - start
+        given = list(islice(chain(given, frames), passed, passed + needed))
+        yield given, position % 1, own
 
 
 def _by_motion(

@@ -78,6 +78,7 @@ class SparseAttention(Strict):
 
 FAST = {
     "int8_attention_after": 0,
+    "fp8_attention_after": 0,
     "fp8_after": 0.4,
     "sparse_attention": SparseAttention(density=0.3, dense_steps=0.65),
 }
@@ -88,7 +89,8 @@ LATE = {"fp8_after", "sparse_attention"}
 `demo` either drifts more than cutting the steps would."""
 FILLED: dict[Preset, dict[str, Any]] = {"exact": {}, "fast": FAST, "turbo": TURBO}
 CACHES = "step_cache", "block_cache", "forecast_cache"
-APPROXIMATIONS = (*CACHES, "sparse_attention", "fp8_after", "int8_attention_after")
+EIGHT_BITS = "fp8_after", "int8_attention_after", "fp8_attention_after"
+APPROXIMATIONS = (*CACHES, "sparse_attention", *EIGHT_BITS)
 """The options that a request's preset and `quality` decide on."""
 
 STEP_CACHES = {
@@ -174,6 +176,13 @@ class Speed(Strict):
         lt=1,
         description="Score attention in 8-bit integers after this share of the steps",
     )
+    fp8_attention_after: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="Where attention is scored in 8 bits, also mix its values in 8-bit floats "
+        "after this share of the steps",
+    )
     cuda_graphs: bool | None = Field(
         None, description="Replay a still's steps as CUDA graphs (default: for small shapes)"
     )
@@ -200,6 +209,10 @@ class Speed(Strict):
             chosen |= {"forecast_cache"}
         filled = FILLED[self.preset]
         vars(self).update({name: filled[name] for name in filled.keys() - chosen})
+        if self.int8_attention_after is None and self.fp8_attention_after is not None:
+            if "fp8_attention_after" in chosen:
+                raise ValueError("`fp8_attention_after` needs `int8_attention_after`; set that too")
+            vars(self)["fp8_attention_after"] = None
         return self
 
     @property

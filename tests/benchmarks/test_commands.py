@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.media.making import encode, quadrants
 from tests.support.graph import ROOT
 from tests.support.twins import Model
 
@@ -76,3 +77,10 @@ def test_attention_times_dense_and_sparse():
     _, *kernels = rows("benchmarks.attention", "--only", "demo")
     assert [row[1] for row in kernels] == ["dense, torch", "sparse, torch"]
     assert all(row[0].startswith("demo") and float(row[2]) > 0 for row in kernels)
+
+
+def test_extend_serves_a_clip_and_describes_the_longer_one(tmp_path):
+    clip = encode(tmp_path / "a.mp4", quadrants(12))
+    options = "--model=tiny-ltx-2.3-distilled", "--seconds=0.5", "--shared"
+    _, row = rows("benchmarks.extend", str(clip), *options)
+    assert "0.50 s at 24 fps, without sound" in row[1] and "1.00 s at 24 fps, with sound" in row[2]

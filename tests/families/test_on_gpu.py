@@ -44,3 +44,16 @@ def test_compiled_steps_match_diffusers_without_waiting_or_recompiling(name, mon
         whole = model.latents(lambda step: saved.append(step.snapshot()), **fields)
         resumed = model.latents(resume=saved[1](), **fields)
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["wan-2.2-i2v-a14b", "wan-2.2-ti2v-5b"])
+def test_wans_vae_gives_the_same_frames_on_our_kernels(name):
+    import torch
+
+    from kinoray.families.wan.vae import decode_runs
+
+    vae = Model(f"tiny-{name}", speed={"vae_float32": True}).pipeline.vae.load(f"tiny-{name}").vae
+    latents = torch.randn(vae.config.z_dim, 3, 7, 9, device="cuda")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        fused, plain = (torch.cat(list(decode_runs(vae, latents, on)), 1) for on in (True, False))
+    torch.testing.assert_close(fused, plain, rtol=0, atol=1e-4)

@@ -29,6 +29,7 @@ def choose(speed: Speed, head_size: int, device: torch.device, dtype: torch.dtyp
     """A `LoadError` if a kernel's result differs, or if the one that was asked for cannot run."""
     asked, like = speed.attention, torch.empty((0, head_size), device=device, dtype=dtype)
     has_8_bits = any(each.int8_attention_after is not None for each in speed.served())
+    has_fp8 = any(each.fp8_attention_after is not None for each in speed.served())
     is_sparse = any(each.sparse_attention for each in speed.served())
     used: dict[Work, bool] = {"dense": True, "eight_bit": has_8_bits, "sparse": is_sparse}
     if asked not in ("auto", "torch"):
@@ -44,6 +45,8 @@ def choose(speed: Speed, head_size: int, device: torch.device, dtype: torch.dtyp
         for name in _candidates(asked, work, like) if used[work] else ():
             try:
                 errors = _errors(name, work, like, has_8_bits)
+                if has_fp8 and name == "hopper" and work != "dense":
+                    errors += _errors(name, work, like, has_8_bits, fp8=True)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # Such as a package built for another torch or GPU.
@@ -91,22 +94,24 @@ def is_modern(device: torch.device) -> bool:
 
 
 @torch.no_grad()
-def _errors(name: str, work: Work, like: Tensor, has_8_bits: bool) -> list[tuple[bool, float]]:
+def _errors(
+    name: str, work: Work, like: Tensor, has_8_bits: bool, fp8: bool = False
+) -> list[tuple[bool, float]]:
     """For each trial, whether it was in 8 bits, and its relative error."""
     count, generator = VIDEO.grid[0] * FRAME, torch.Generator().manual_seed(0)
     shape = 3, 1, count + TEXT, 2, like.shape[-1]  # The last block of keys is short.
     query, key, value = torch.randn(shape, generator=generator).to(like)
     if work != "sparse":
-        mixed = kernels.attend(name, query, key, value, work == "eight_bit")
+        mixed = kernels.attend(name, query, key, value, work == "eight_bit", fp8)
         return [(work == "eight_bit", _error(mixed, query, key, value))]
 
     def sparsely(density: float, eight_bit: bool) -> tuple[bool, float]:
         mixed = torch.full_like(query, torch.nan)
         with kernels.using(Kernels(None, None, name, like.shape[-1])):
-            sparse.attend_sparsely(query, key, value, VIDEO, density, mixed, eight_bit)
+            sparse.attend_sparsely(query, key, value, VIDEO, density, mixed, eight_bit, fp8)
         return eight_bit, _error(mixed, query, key, value)
 
-    with_all_blocks = sparsely(1, False)
+    with_all_blocks = sparsely(1, fp8)
     # Each token now seeks its own place in the first frame, so the right blocks lose nothing.
     key[:, :FRAME] *= 2
     query[:, :count] = key[:, :FRAME].repeat(1, VIDEO.grid[0], 1, 1)

@@ -51,14 +51,16 @@ def name_for(work: Work, query: Tensor) -> str | None:
     return name if takes else None
 
 
-def attend(name: str, query: Tensor, key: Tensor, value: Tensor, eight_bit: bool) -> Tensor:
-    """The three are [batch, tokens, heads, head size]."""
+def attend(
+    name: str, query: Tensor, key: Tensor, value: Tensor, eight_bit: bool, fp8: bool = False
+) -> Tensor:
+    """The three are [batch, tokens, heads, head size]. Only `hopper` takes `fp8`."""
     if name not in PACKAGES:
         from kinoray.accel.attention import portable
         from kinoray.accel.attention.hopper import attention as ours
 
         launch = ours.launch if name == "hopper" else portable.launch
-        return ours.attend(query, key, value, eight_bit, launch)
+        return ours.attend(query, key, value, eight_bit, launch, fp8)
     package = import_module(PACKAGES[name])
     given = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
     if name == "sage":
@@ -73,9 +75,10 @@ def attend_sparsely(
     keep: int,
     out: Tensor,
     eight_bit: bool,
+    fp8: bool = False,
 ) -> None:
     from kinoray.accel.attention import portable
     from kinoray.accel.attention.hopper import attention as ours
 
     launch = ours.launch if name == "hopper" else portable.launch
-    ours.attend_sparsely(given, tiling, keep, out, eight_bit, launch)
+    ours.attend_sparsely(given, tiling, keep, out, eight_bit, launch, fp8)

@@ -7,7 +7,7 @@ dense, as queries and as keys. One of our kernels runs the kept blocks, or else 
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from kinoray.accel.attention import hopper, int8, kernels
+from kinoray.accel.attention import fp8_mixing, hopper, int8, kernels
 from kinoray.accel.attention.dense import attend
 from kinoray.accel.attention.tiling import Tiling, Video
 from kinoray.accel.compile import compiled, varying
@@ -40,6 +40,7 @@ def attend_sparsely(
     density: float,
     out: Tensor,
     eight_bit: bool = False,
+    fp8: bool = False,
 ) -> None:
     """All tensors are [batch, tokens, heads, head size]."""
     tiling = tiling_of(video, query.shape[1], query.device)
@@ -47,9 +48,10 @@ def attend_sparsely(
         out[:, tiling.text] = attend(query[:, tiling.text], key, value)
     if name := kernels.name_for("sparse", query):
         keep = _kept_count(len(tiling.video), density)
-        kernels.attend_sparsely(name, (query, key, value), tiling, keep, out, eight_bit)
+        kernels.attend_sparsely(name, (query, key, value), tiling, keep, out, eight_bit, fp8)
         return
-    kernel, keys = by_flex if query.is_cuda else by_gathering, tiling.order[: key.shape[1]]
+    kernel = by_flex if query.is_cuda else partial(by_gathering, fp8=fp8)
+    keys = tiling.order[: key.shape[1]]
     for item, own in enumerate(out):
         scored = query[item, tiling.video], key[item, keys]
         kept = choose_blocks(*scored, density)
@@ -91,7 +93,9 @@ def by_flex(query: Tensor, key: Tensor, value: Tensor, kept: Tensor) -> Tensor:
     return _flex()(query, key, value, counts, indices)[0].transpose(0, 1)
 
 
-def by_gathering(query: Tensor, key: Tensor, value: Tensor, kept: Tensor) -> Tensor:
+def by_gathering(
+    query: Tensor, key: Tensor, value: Tensor, kept: Tensor, fp8: bool = False
+) -> Tensor:
     """The same result on a CPU, with nothing to compile."""
     heads, within = torch.arange(len(kept))[:, None], torch.arange(BLOCK)
     parts = []
@@ -99,7 +103,7 @@ def by_gathering(query: Tensor, key: Tensor, value: Tensor, kept: Tensor) -> Ten
         tokens = (blocks[..., None] * BLOCK + within).flatten(1)
         tokens = tokens[:, tokens[0] < len(key)]  # Every head ends with the same short block.
         near = (each[tokens, heads].transpose(0, 1)[None] for each in (key, value))
-        parts.append(attend(queries[None], *near)[0])
+        parts.append((fp8_mixing.attend if fp8 else attend)(queries[None], *near)[0])
     return torch.cat(parts)
 
 

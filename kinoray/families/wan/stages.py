@@ -236,6 +236,7 @@ class WanDecoder(Decoder):
         super().__init__(spec, loader)
         self.vae = self.part(AutoencoderKLWan, "vae", WAN_VAE)
         vae.prepare(self.vae)
+        self._fused = self.device.type == "cuda" and spec.speed.compile is not False
         statistics = [self.vae.config.latents_mean, self.vae.config.latents_std]
         self._mean, self._std = torch.tensor(statistics, device=self.device).view(2, -1, 1, 1, 1)
 
@@ -254,7 +255,7 @@ class WanDecoder(Decoder):
             latents = self._encode(clip)
         else:
             stills = {frame: pixels[0, :, 0] for frame, pixels in guides.items()}
-            latents = vae.encode_guides(self.vae, stills, plan.num_frames)
+            latents = vae.encode_guides(self.vae, stills, plan.num_frames, self._fused)
             latents = (latents.float() - self._mean) / self._std
 
         # A channel for each frame that a latent frame stands for. The first stands for only one.
@@ -302,16 +303,17 @@ class WanDecoder(Decoder):
             return self._encode(clip)
         shown = clip[0].any(dim=(0, 2, 3)).tolist()
         stills = {at: clip[0, :, at] for at, is_shown in enumerate(shown) if is_shown or not at}
-        return (vae.encode_guides(self.vae, stills, len(shown)).float() - self._mean) / self._std
+        latents = vae.encode_guides(self.vae, stills, len(shown), self._fused)
+        return (latents.float() - self._mean) / self._std
 
     def decode(self, plan: Plan, latents: Tensor) -> Clip:
         latents = (latents * self._std + self._mean).to(self.dtype)
+        decode = partial(vae.decode_runs, self.vae, fused=self._fused)
         if self.spec.parallel.vae > 1:
-            decode, patch = partial(vae.decode_runs, self.vae), self.vae.config.patch_size or 1
-            return Clip(decode_tiles(self.vae, latents[0], decode, patch))
+            return Clip(decode_tiles(self.vae, latents[0], decode, self.vae.config.patch_size or 1))
         if not self.tiled:
             self.techniques.add("vae_slicing")
-            return Clip(vae.decode_runs(self.vae, latents[0]))
+            return Clip(decode(latents[0]))
         with self._stock_vae():
             return Clip([self.vae.decode(latents).sample[0]])
 

@@ -27,9 +27,9 @@ def prepare(vae: Any) -> None:
             layer.weight.data = layer.weight.data.to(memory_format=order)
 
 
-def decode_runs(vae: Any, latents: Tensor) -> Iterator[Tensor]:
+def decode_runs(vae: Any, latents: Tensor, fused: bool = False) -> Iterator[Tensor]:
     """[channels, frames, height, width] latents in, runs of [3, frames, height, width] out."""
-    decoder, stream = vae.decoder, _Stream()
+    decoder, stream = vae.decoder, _Stream(fused)
     clip = pointwise(vae.post_quant_conv, latents.permute(1, 2, 3, 0))
     length = max(1, RUN_LATENTS // clip[0, ..., 0].numel())
     # The first latent frame stands for one picture and the others for several, so it goes alone.
@@ -41,14 +41,16 @@ def decode_runs(vae: Any, latents: Tensor) -> Iterator[Tensor]:
         yield unpatchify(_channels_first(x), vae.config.patch_size or 1)[0]
 
 
-def encode_guides(vae: Any, pictures: Mapping[int, Tensor], frames: int) -> Tensor:
+def encode_guides(
+    vae: Any, pictures: Mapping[int, Tensor], frames: int, fused: bool = False
+) -> Tensor:
     """The latents of a grey clip with [3, height, width] pictures on some frames, by Wan2.1's VAE.
 
     A causal layer looks only a few frames back. Once its input has been the same for that long, so
     is its output, and it is left out until the next picture. The layers that settle first are those
     at full resolution, which cost the most.
     """
-    stream, group = _Stream(), vae.config.scale_factor_temporal
+    stream, group = _Stream(fused), vae.config.scale_factor_temporal
     layers = stream.encoder_layers(vae.encoder)
     grey = torch.zeros_like(next(iter(pictures.values())))
     latents, settled, held, repeats = [], 0, None, 0
@@ -75,30 +77,35 @@ def encode_guides(vae: Any, pictures: Mapping[int, Tensor], frames: int) -> Tens
 class _Stream:
     """The frames that each causal convolution keeps between runs. They end with the clip."""
 
-    def __init__(self) -> None:
+    def __init__(self, fused: bool) -> None:
+        """With `fused`, the work between convolutions is done by our kernels, on a GPU."""
+        self._join: Callable[..., Tensor] = _join_fused if fused else _join
         self._past: dict[nn.Module, Tensor] = {}
 
     def convolve(self, causal: Any, x: Tensor, norm: Any = None) -> Tensor:
-        """With `norm`, normalise and activate first, straight into the convolution's input."""
+        """With `norm`, normalise and activate first."""
+        x = self._product(causal, x, None, norm)
+        return self._join(x, causal.bias, None, None, x)
+
+    def residual(self, resnet: Any, x: Tensor) -> Tensor:
+        branch = self._product(resnet.conv1, x, None, resnet.norm1)
+        branch = self._product(resnet.conv2, branch, resnet.conv1.bias, resnet.norm2)
+        skip = x if resnet.in_dim == resnet.out_dim else pointwise(resnet.conv_shortcut, x)
+        return self._join(branch, resnet.conv2.bias, skip, None, branch)
+
+    def _product(self, causal: Any, x: Tensor, bias: Tensor | None, norm: Any) -> Tensor:
+        """Without the layer's own bias, which takes a pass. `bias` is that of the layer before."""
         frames = x.new_empty(len(x) + 2, *x.shape[1:])
         frames[:2] = self._past.pop(causal, 0)
         if norm is None:
             frames[2:] = x
         else:
-            x = normalise(norm, x)
-            torch.ops.aten.silu.out(x, out=frames[2:])
+            self._join(x, bias, None, norm, frames[2:])
         del x
         self._past[causal] = frames[-2:].clone()
         padding = 0, causal.kernel_size[1] // 2, causal.kernel_size[2] // 2
-        return _channels_last(
-            functional.conv3d(_channels_first(frames), causal.weight, causal.bias, padding=padding)
-        )
-
-    def residual(self, resnet: Any, x: Tensor) -> Tensor:
-        branch = self.convolve(resnet.conv1, x, resnet.norm1)
-        branch = self.convolve(resnet.conv2, branch, resnet.norm2)
-        same_width = resnet.in_dim == resnet.out_dim
-        return branch.add_(x if same_width else pointwise(resnet.conv_shortcut, x))
+        product = functional.conv3d(_channels_first(frames), causal.weight, padding=padding)
+        return _channels_last(product).contiguous()
 
     def middle(self, block: Any, x: Tensor) -> Tensor:
         first, *rest = block.resnets
@@ -146,8 +153,27 @@ class _Stream:
                 pairs = self.convolve(upsampler.time_conv, x).unflatten(-1, (2, -1))
                 x = pairs.movedim(3, 1).flatten(0, 1)
             doubled = functional.interpolate(x.permute(0, 3, 1, 2), scale_factor=2.0)
-            x = upsampler.resample[1](doubled).permute(0, 2, 3, 1)
+            layer = upsampler.resample[1]
+            x = functional.conv2d(doubled, layer.weight, padding=1).permute(0, 2, 3, 1).contiguous()
+            x = self._join(x, layer.bias, None, None, x)
         return x.add_(_spread(shortcut, entering)[-len(x) :]) if shortcut else x
+
+
+def _join(x: Tensor, bias: Tensor | None, skip: Tensor | None, norm: Any, out: Tensor) -> Tensor:
+    """Add to `x` in place. With `norm`, the sum is normalised and activated into `out`."""
+    for each in bias, skip:
+        if each is not None:
+            x += each
+    return x if norm is None else torch.ops.aten.silu.out(normalise(norm, x), out=out)
+
+
+def _join_fused(
+    x: Tensor, bias: Tensor | None, skip: Tensor | None, norm: Any, out: Tensor
+) -> Tensor:
+    from kinoray.accel import fused  # Only a GPU's torch comes with Triton.
+
+    skip = None if skip is None else skip.contiguous()
+    return fused.join(x.contiguous(), bias, skip, None if norm is None else norm.gamma, out)
 
 
 def _spread(shortcut: Any, x: Tensor) -> Tensor:

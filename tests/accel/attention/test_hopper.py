@@ -8,19 +8,20 @@ import sys
 import pytest
 import torch
 
-from kinoray.accel.attention import hopper, int8, sparse
+from kinoray.accel.attention import fp8_mixing, hopper, int8, kernels, sparse
+from tests.accel.attention.test_fp8_mixing import beside_a_strong_key
 from tests.accel.attention.test_sparse import dense
 from tests.support.graph import ROOT
 from tests.support.memory import error
 
 
 @pytest.mark.parametrize("size", hopper.HEAD_SIZES)
-@pytest.mark.parametrize("eight_bit", [False, True])
+@pytest.mark.parametrize("bits", ["bf16", "int8", "fp8"])
 @pytest.mark.parametrize("is_dense", [False, True])
-def test_it_builds_with_all_in_registers_and_its_products_overlapping(size, eight_bit, is_dense):
+def test_it_builds_with_all_in_registers_and_its_products_overlapping(size, bits, is_dense):
     from kinoray.accel.attention.hopper.launch import Variant, build
 
-    variant = Variant(size, eight_bit, is_dense)
+    variant = Variant(size, bits != "bf16", is_dense, bits == "fp8")
     code, report = build(variant)
     assert code.startswith(b"\x7fELF") and " 0 bytes spill stores" in report
     assert "serialized" not in report
@@ -43,10 +44,10 @@ def draw(request):
     return lambda *counts: [drawn(count) for count in counts]
 
 
-def worst(given, truth=None, eight_bit=False):
+def worst(given, truth=None, eight_bit=False, fp8=False):
     from kinoray.accel.attention.hopper.attention import attend
 
-    items = zip(attend(*given, eight_bit).float(), *(truth or given), strict=True)
+    items = zip(attend(*given, eight_bit or fp8, fp8=fp8).float(), *(truth or given), strict=True)
     return max(error(own, dense(*rest)) for own, *rest in items)
 
 
@@ -58,6 +59,7 @@ def test_it_is_dense_attention_at_any_length(draw, queries, keys):
     given = draw(queries, keys, keys)
     assert worst(given) < 0.005
     assert worst(given, eight_bit=True) < 0.02
+    assert worst(given, fp8=True) < 0.05
 
 
 @pytest.mark.cuda
@@ -69,6 +71,7 @@ def test_scores_may_rise_or_fall_past_the_range_of_a_float(draw, first):
     assert worst((query, key, value)) < 0.005
     rounded = *int8.rounded(query.float(), key.float(), sparse.BLOCK), value
     assert worst((query, key, value), rounded, eight_bit=True) < 0.02
+    assert worst((query, key, value), rounded, fp8=True) < 0.05
 
 
 @pytest.mark.cuda
@@ -78,6 +81,14 @@ def test_8_bits_round_as_on_a_cpu_and_ignore_what_all_keys_share(draw):
     rounded = *int8.rounded(query.float(), key.float(), sparse.BLOCK), value
     assert worst((query, key, value), rounded, eight_bit=True) < 0.005
     assert 0.01 < worst((query, key, value), eight_bit=True) < 0.05
+    mixed = kernels.attend("hopper", query, key, value, True, True)
+    assert error(mixed.float(), fp8_mixing.attend(*rounded)) < 0.01
+
+
+@pytest.mark.cuda
+def test_fp8_keeps_many_faint_keys_beside_a_strong_one(draw):
+    given = beside_a_strong_key(*draw(10, 30_000, 30_000))
+    assert worst(given, fp8=True) < 0.05
 
 
 @pytest.mark.cuda
@@ -88,9 +99,9 @@ def test_it_keeps_to_the_chosen_blocks_and_puts_each_token_back(draw, start, tex
     tiling = sparse.tiling_of(video, count + padding, query.device)
     order = tiling.order[:count]
 
-    def furthest(eight_bit):
+    def furthest(eight_bit, fp8=False):
         out, errors = query.new_full(query.shape, torch.nan), []
-        sparse.attend_sparsely(query, key, value, video, 0.3, out, eight_bit)
+        sparse.attend_sparsely(query, key, value, video, 0.3, out, eight_bit, fp8)
         for item, kept in enumerate(chosen(query, key, tiling)):
             truth = dense(query[item], key[item], value[item])
             tiled = query[item, tiling.video], key[item, order], value[item, order]
@@ -98,7 +109,7 @@ def test_it_keeps_to_the_chosen_blocks_and_puts_each_token_back(draw, start, tex
             errors.append(error(out[item], truth))
         return float(torch.tensor(errors).max())
 
-    assert furthest(False) < 0.005 and furthest(True) < 0.02
+    assert furthest(False) < 0.005 and furthest(True) < 0.02 and furthest(True, True) < 0.05
     key[:, order[-1]] *= 100  # The last block, which is short, makes the references rise.
     assert furthest(False) < 0.005
 
@@ -113,6 +124,7 @@ def chosen(query, key, tiling):
 
 def check_the_triton_kernels(device, dtype):
     """They choose, reorder and round as torch's calls do."""
+    from kinoray.accel.attention.hopper import values
     from kinoray.accel.attention.hopper.keys import arrange
 
     wide = torch.randn((2, 2, 1503, 3, 64), generator=torch.Generator().manual_seed(0))
@@ -130,6 +142,21 @@ def check_the_triton_kernels(device, dtype):
         restored = levels * scales.mT.repeat_interleave(sparse.BLOCK, dim=1)[:, :1500, :, None]
         centred = key - int8.centre_of(key)
         assert error(restored, centred if order is None else centred[:, order]) < 0.012
+        filled, _ = arrange(key, order, True, filled=True)
+        assert filled[:, :1500].equal(levels) and filled.shape[1] == 1536
+        assert (filled[:, 1500:] == levels[:, -1:]).all()
+
+    # In the order in which the threads of a product hold its columns, by NVIDIA's PTX manual.
+    held = torch.tensor([0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15])
+    tokens = (torch.arange(0, 1536, 16)[:, None] + held).flatten()
+    rows, scales = values.arrange(key, tiling.order)
+    rows = rows.float().unflatten(1, (12, 72)).permute(0, 1, 4, 3, 2)
+    restored = (rows[..., :64] * scales.mT[:, :, None, :, None]).flatten(1, 2)[:, tokens.argsort()]
+    # Not the largest error: the interpreter halves what it rounds up to a power of two.
+    errors = (restored[:, :1500] / key[:, tiling.order] - 1).abs()
+    assert errors.quantile(0.95) <= 1 / 16
+    assert not restored[:, 1500:].any()
+    assert (rows[..., 64:].flatten(1, 2).cpu() == (tokens < 1500)[:, None, None]).all()
 
 
 @pytest.mark.slow

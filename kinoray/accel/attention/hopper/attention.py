@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kinoray.accel.attention.hopper import BLOCK, choice, keys
+from kinoray.accel.attention.hopper import BLOCK, choice, keys, values
 from kinoray.accel.attention.hopper.launch import launch as launch
 from kinoray.accel.attention.tiling import Tiling
 
@@ -13,14 +13,20 @@ Launch = Callable[..., None]
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, eight_bit: bool = False, launch: Launch = launch
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    eight_bit: bool = False,
+    launch: Launch = launch,
+    fp8: bool = False,
 ) -> Tensor:
-    """The three are [batch, tokens, heads, head size]."""
+    """The three are [batch, tokens, heads, head size]. `fp8` goes with `eight_bit`."""
     query, key, value = map(_aligned, (query, key, value))
     out = query.new_empty(query.shape)
     with torch.cuda.device_of(query):
-        key, scales = keys.arrange(key, None, eight_bit) if eight_bit else (key, None)
-        launch(query, key, value, out, scales)
+        key, scales = keys.arrange(key, None, eight_bit, fp8) if eight_bit else (key, None)
+        value, *value_scales = values.arrange(value, None) if fp8 else (value,)
+        launch(query, key, value, out, scales, None, None, *value_scales)
     return out
 
 
@@ -31,15 +37,20 @@ def attend_sparsely(
     out: Tensor,
     eight_bit: bool,
     launch: Launch = launch,
+    fp8: bool = False,
 ) -> None:
     """Write the video's rows of `out`, each from `keep` blocks of the video and from the text."""
     query, key, value = map(_aligned, given)
     with torch.cuda.device_of(query):
         samples, blocks = query[:, tiling.samples], len(tiling.video) // BLOCK
         kept = choice.choose_blocks(samples, key, tiling.order, blocks, keep)
-        key, scales = keys.arrange(key, tiling.order, eight_bit)
-        value, _ = keys.arrange(value, tiling.order, eight_bit=False)
-        launch(query, key, value, out, scales, kept, tiling.video)
+        key, scales = keys.arrange(key, tiling.order, eight_bit, fp8)
+        value, *value_scales = (
+            values.arrange(value, tiling.order)
+            if fp8
+            else keys.arrange(value, tiling.order, eight_bit=False)[:1]
+        )
+        launch(query, key, value, out, scales, kept, tiling.video, *value_scales)
 
 
 def _aligned(tensor: Tensor) -> Tensor:

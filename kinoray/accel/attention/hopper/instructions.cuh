@@ -18,10 +18,18 @@ INLINE u32 pack_bf16(float low, float high) {
   return pair;
 }
 
+// What is negative becomes zero.
+INLINE u32 pack_positive_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // Over the four lanes that share a row of a matrix product.
-INLINE float row_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
-  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+template <typename Number>
+INLINE Number row_max(Number x) {
+  x = max(x, __shfl_xor_sync(~0u, x, 1));
+  return max(x, __shfl_xor_sync(~0u, x, 2));
 }
 
 INLINE float row_sum(float x) {
@@ -92,11 +100,17 @@ INLINE u64 describe(u32 address, int row_bytes, int panel_bytes) {
 INLINE void products_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void products_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+// The compiler may move neither the writing nor the reading of these past this point.
+template <int COUNT>
+INLINE void pin(u32 (&values)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(values[i])::"memory");
+}
+
 // Until at most PENDING commits are running. The compiler must not read `sums` any earlier.
 template <int PENDING, int COUNT>
 INLINE void products_wait(u32 (&sums)[COUNT]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-  UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(sums[i])::"memory");
+  pin(sums);
 }
 
 #define FOUR(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
@@ -140,4 +154,19 @@ INLINE void times_values(u32 (&d)[64], const u32* a, u64 b, bool add = true) {
 
 INLINE void times_values(u32 (&d)[32], const u32* a, u64 b, bool add = true) {
   PRODUCT_64("k16.f32.bf16.bf16", ", 1, 1, 1");
+}
+
+// 32 weights of each query, times 136 or 72 rows of transposed values.
+INLINE void times_fp8_values(u32 (&d)[68], const u32* a, u64 b, bool add) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %73, 0;"
+               "wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" FIRST_32 ", " NEXT_32
+               ", %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, p, 1, 1; }"
+               : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48), FOUR(64) : FACTORS);
+}
+
+INLINE void times_fp8_values(u32 (&d)[36], const u32* a, u64 b, bool add) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %41, 0;"
+               "wgmma.mma_async.sync.aligned.m64n72k32.f32.e4m3.e4m3 {" FIRST_32
+               ", %32, %33, %34, %35}, {%36, %37, %38, %39}, %40, p, 1, 1; }"
+               : SIXTEEN(0), SIXTEEN(16), FOUR(32) : FACTORS);
 }

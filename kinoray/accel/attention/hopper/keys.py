@@ -11,7 +11,7 @@ from kinoray.accel.attention.hopper import BLOCK
 from kinoray.accel.attention.int8 import centre_of
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "length"])
 def _arrange(
     keys: tl.tensor,
     order: tl.tensor,
@@ -19,6 +19,7 @@ def _arrange(
     out: tl.tensor,
     scales: tl.tensor,
     count: tl.tensor,
+    length: tl.tensor,
     batch_stride: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -27,29 +28,35 @@ def _arrange(
 ) -> None:
     head, block, item = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     own = item * tl.num_programs(0) + head
-    rows, channels = (block * BLOCK + tl.arange(0, BLOCK)[:, None]).to(tl.int64), tl.arange(0, SIZE)
-    tokens = rows
+    rows, channels = (block * BLOCK + tl.arange(0, BLOCK)).to(tl.int64), tl.arange(0, SIZE)
+    tokens = tl.minimum(rows, count - 1)
     if order is not None:
-        tokens = tl.load(order + rows, rows < count, 0)
+        tokens = tl.load(order + tokens)
+    rows, tokens = rows[:, None], tokens[:, None]
     keys += item * batch_stride + tokens * token_stride + head * head_stride + channels
-    key = tl.load(keys, rows < count)
+    key = tl.load(keys)
     if centres is not None:
         centred = key.to(tl.float32) - tl.load(centres + own * SIZE + channels)
-        centred = tl.where(rows < count, centred, 0)
         scale = tl.maximum(tl.max(tl.abs(centred)), 1e-12) / 127
         tl.store(scales + own * tl.num_programs(1) + block, scale)
         key = tl.floor(centred * (1 / scale) + 0.5).to(tl.int8)
-    tl.store(out + (own * count + rows) * SIZE + channels, key, rows < count)
+    tl.store(out + (own * length + rows) * SIZE + channels, key, rows < length)
 
 
-def arrange(key: Tensor, order: Tensor | None, eight_bit: bool) -> tuple[Tensor, Tensor | None]:
-    """[batch, tokens, heads, head size], and for 8 bits the scales as [batch, heads, blocks]."""
+def arrange(
+    key: Tensor, order: Tensor | None, eight_bit: bool, filled: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """[batch, tokens, heads, head size], and for 8 bits the scales as [batch, heads, blocks].
+
+    With `filled`, copies of the last key complete its block.
+    """
     batch, count, heads, size = key.shape
     blocks, centres, scales = math.ceil(count / BLOCK), None, None
-    out = key.new_empty((batch, heads, count, size), dtype=torch.int8 if eight_bit else key.dtype)
+    length = blocks * BLOCK if filled else count
+    out = key.new_empty((batch, heads, length, size), dtype=torch.int8 if eight_bit else key.dtype)
     if eight_bit:
         centres = centre_of(key).contiguous()
         scales = key.new_empty((batch, heads, blocks), dtype=torch.float32)
-    given = key, order, centres, out, scales, count, *key.stride()[:3]
+    given = key, order, centres, out, scales, count, length, *key.stride()[:3]
     _arrange[heads, blocks, batch](*given, size, BLOCK, num_warps=8)
     return out.transpose(1, 2), scales

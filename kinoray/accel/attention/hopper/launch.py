@@ -28,6 +28,7 @@ class Variant:
     size: int
     eight_bit: bool
     is_dense: bool
+    fp8: bool = False
 
     # Only in dense attention do neighbouring blocks of queries want the same keys. Small heads are
     # bound by the softmax and gain from a third group; large ones gain from fetching half as much.
@@ -41,7 +42,8 @@ class Variant:
 
     @property
     def stages(self) -> int:
-        return min(SHARED_BYTES // (BLOCK * self.size * (4 - self.eight_bit)), 6)
+        value_row = self.size + 8 if self.fp8 else 2 * self.size
+        return min(SHARED_BYTES // (BLOCK * (self.size * (2 - self.eight_bit) + value_row)), 6)
 
 
 class _Arguments(ctypes.Structure):
@@ -50,9 +52,9 @@ class _Arguments(ctypes.Structure):
     _fields_ = [
         ("keys", ctypes.c_uint64 * 16),
         ("values", ctypes.c_uint64 * 16),
-        ("pointers", ctypes.c_void_p * 5),
+        ("pointers", ctypes.c_void_p * 6),
         ("strides", ctypes.c_int64 * 3),
-        ("counts", ctypes.c_int32 * 16),
+        ("counts", ctypes.c_int32 * 14),
     ]
 
 
@@ -64,18 +66,22 @@ def launch(
     key_scales: Tensor | None,
     kept: Tensor | None = None,
     places: Tensor | None = None,
+    value_scales: Tensor | None = None,
 ) -> None:
-    """The four are [batch, tokens, heads, head size]. `attention.cu` describes the others."""
+    """The four are [batch, tokens, heads, head size]. `ring.cuh` describes the others.
+
+    With `value_scales`, the values are as `values.arrange` leaves them.
+    """
     batch, tokens, heads, size = query.shape
     assert out.shape == query.shape and out.is_contiguous()
     count = tokens if places is None else len(places)
-    variant = Variant(size, key_scales is not None, kept is None)
+    variant = Variant(size, key_scales is not None, kept is None, value_scales is not None)
     function = _function(variant, query.device.index)
     memory = ctypes.create_string_buffer(2 * ctypes.sizeof(_Arguments))
     given = _Arguments.from_buffer(memory, -ctypes.addressof(memory) % 128)
     _describe(given.keys, key, BLOCK // variant.cluster)
-    _describe(given.values, value, BLOCK // variant.cluster)
-    tensors = query, out, key_scales, kept, places
+    _describe(given.values, value, size + 8 if variant.fp8 else BLOCK // variant.cluster)
+    tensors = query, out, key_scales, value_scales, kept, places
     given.pointers = tuple(None if each is None else each.data_ptr() for each in tensors)
     given.strides = query.stride()[:3]
     steps = math.ceil(key.shape[1] / BLOCK) if kept is None else kept.shape[-1]
@@ -90,11 +96,11 @@ def launch(
 
 def build(variant: Variant) -> tuple[bytes, str]:
     """The machine code and the compiler's report. This needs no GPU."""
-    source, header = ((FOLDER / name).read_bytes() for name in ("attention.cu", "instructions.cuh"))
-    names = [b"instructions.cuh"]
-    program = _checked(nvrtc.nvrtcCreateProgram(source, b"attention.cu", 1, [header], names))
-    defined = "size", "eight_bit", "groups", "cluster", "stages"
+    source = (FOLDER / "attention.cu").read_bytes()
+    program = _checked(nvrtc.nvrtcCreateProgram(source, b"attention.cu", 0, [], []))
+    defined = "size", "eight_bit", "fp8", "groups", "cluster", "stages"
     options = [f"-D{name.upper()}={getattr(variant, name):d}".encode() for name in defined]
+    options += [b"--include-path=" + bytes(FOLDER)]
     options += [b"--gpu-architecture=sm_90a", b"--std=c++17", b"--ptxas-options=-v"]
     [failed] = nvrtc.nvrtcCompileProgram(program, len(options), options)
     report = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -109,7 +115,7 @@ def build(variant: Variant) -> tuple[bytes, str]:
 
 def machine_code(variant: Variant) -> bytes:
     """Built once, and kept with the compiler's kernels for later processes."""
-    sources = [FOLDER / name for name in ("attention.cu", "instructions.cuh", "launch.py")]
+    sources = [*sorted(FOLDER.glob("*.cu*")), Path(__file__)]
     made_from = variant, nvrtc.nvrtcVersion(), [file.read_bytes() for file in sources]
     file = kernel_folder() / f"attention-{sha256(repr(made_from).encode()).hexdigest()}.cubin"
     if not file.exists():
