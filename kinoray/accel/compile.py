@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from kinoray.accel.gelu import fuse_gelu
 from kinoray.accel.layout import Layout
-from kinoray.accel.torch_private import default_cache_dir, maybe_mark_dynamic
+from kinoray.accel.torch_private import default_cache_dir, maybe_mark_dynamic, wake_compiler
 from kinoray.config.settings import home
 
 __all__ = ["KERNELS", "RECOMPILE_LIMIT", "compile_blocks", "compiled", "varying"]
@@ -20,6 +21,15 @@ __all__ = ["KERNELS", "RECOMPILE_LIMIT", "compile_blocks", "compiled", "varying"
 KERNELS = "TORCHINDUCTOR_CACHE_DIR"
 RECOMPILE_LIMIT = 128
 """Graphs per block class. Sizes turn symbolic once they vary, so real use stays far below it."""
+
+
+def waking() -> Future[None]:
+    """Get the compiler ready on another thread, while this one reads the weights."""
+    kernel_folder()
+    thread = ThreadPoolExecutor(1, thread_name_prefix="kinoray-compiler")
+    awake = thread.submit(wake_compiler)
+    thread.shutdown(wait=False)
+    return awake
 
 
 def compile_blocks(

@@ -16,6 +16,16 @@ cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
 
 
+def wake_compiler() -> None:
+    """Import and hash what the first graph would, even one whose kernels are on disk."""
+    import torch._inductor.compile_fx
+    from torch._inductor.runtime.triton_compat import HAS_TRITON, triton_key
+
+    torch._inductor.codecache.torch_key()
+    if HAS_TRITON:
+        triton_key()
+
+
 def recast(kind: type[nn.Module], *modules: Any) -> None:
     """Give modules a subclass's `forward`. New ones would lose their hooks and their place."""
     for module in modules:

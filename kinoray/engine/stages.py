@@ -17,7 +17,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from kinoray.accel import graphs
-from kinoray.accel.compile import compile_blocks
+from kinoray.accel.compile import compile_blocks, waking
 from kinoray.accel.layout import Layout
 from kinoray.accel.memory import fit
 from kinoray.accel.parallel import mesh
@@ -109,6 +109,8 @@ class Denoiser(Stage, ABC):
         super().__init__(spec, loader)
         self.adapters = Adapters(loader)
         self.fp8_switch = late_fp8.Switch()
+        compiles = self.device.type == "cuda" if spec.speed.compile is None else spec.speed.compile
+        self._compiler = waking() if compiles else None
 
     def expect(self, plan: Plan) -> int:
         return fit.denoising_bytes(plan, self.spec.grid, self.memory.token_bytes)
@@ -138,8 +140,8 @@ class Denoiser(Stage, ABC):
         if mesh.current:
             spread(network, layout, mesh.current)
         late_fp8.wire_if_wanted(network, layout, self.device, self.fp8_switch, self.spec.speed)
-        wanted = self.spec.speed.compile
-        if self.device.type == "cuda" if wanted is None else wanted:
+        if self._compiler:
+            self._compiler.result()
             compile_blocks(network, layout, self.device, self.spec.speed.any_size)
             self.techniques.add("compile")
 

@@ -17,6 +17,14 @@ def test_the_default_kernel_folder_is_the_one_that_torch_would_use(monkeypatch):
     assert cache_dir() == private.default_cache_dir()
 
 
+def test_waking_the_compiler_leaves_its_keys_ready(monkeypatch):
+    from torch._inductor import codecache
+
+    private.wake_compiler()
+    monkeypatch.setattr(codecache, "build_code_hash", lambda *_: pytest.fail("hashed again"))
+    assert codecache.torch_key()
+
+
 def test_a_marked_size_gets_one_graph_for_all_lengths(compiler):
     double = torch.compile(lambda x: 2 * x, fullgraph=True)
     for length in (5, 7):

@@ -44,17 +44,17 @@ def _attend(
     block, heads = tl.program_id(0), tl.num_programs(1)
     head, item = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     own, channels, within = item * heads + head, tl.arange(0, SIZE)[None, :], tl.arange(0, KEYS)
-    rows = block * BLOCK + tl.arange(0, BLOCK)[:, None]
+    rows = block * BLOCK + tl.arange(0, BLOCK)
     is_query = rows < count
     if places is not None:
         rows = tl.load(places + rows, is_query, 0)
-    rows = rows.to(tl.int64)
+    rows, is_query = rows.to(tl.int64)[:, None], is_query[:, None]
     queries += item * query_batch + head * query_head
     query = tl.load(queries + rows * query_token + channels, is_query, 0)
-    factor = tl.full((BLOCK, 1), SCALE, tl.float32)
+    factor = tl.full((BLOCK,), SCALE, tl.float32)
     if scales is not None:
-        level = tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 1), 1e-12)[:, None] / 127
-        query = tl.floor(query.to(tl.float32) / level + 0.5).to(tl.int8)
+        level = tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 1), 1e-12) / 127
+        query = tl.floor(query.to(tl.float32) / level[:, None] + 0.5).to(tl.int8)
         factor *= level
         scales += own * tl.cdiv(length, BLOCK)
     if kept is not None:
@@ -64,26 +64,37 @@ def _attend(
 
     highest = tl.full((BLOCK,), -float("inf"), tl.float32)
     total, mixed = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK, SIZE), tl.float32)
+    keys += within[:, None] * key_token + channels
+    values += within[:, None] * value_token + channels
     parts: tl.constexpr = BLOCK // KEYS
-    for step in range(steps * parts):
-        chosen = step // parts
-        if kept is not None:
-            chosen = tl.load(kept + chosen)
-        columns = (chosen * BLOCK + step % parts * KEYS + within).to(tl.int64)[:, None]
-        is_key = columns < length
-        key = tl.load(keys + columns * key_token + channels, is_key, 0)
-        scores = tl.dot(query, key.T).to(tl.float32)
-        if scales is not None:
-            scores *= factor * tl.load(scales + chosen)
-        else:
-            scores *= factor
-        # The first part of a block always has a key, so no row's highest stays infinite.
-        scores = tl.where(is_key.T, scores, -float("inf"))
-        higher = tl.maximum(highest, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
-        value = tl.load(values + columns * value_token + channels, is_key, 0)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None])
-        total, highest = total * fade + tl.sum(weights, 1), higher
+    # Only the last block can be short, so it alone pays for masks.
+    for IS_LAST in tl.static_range(2):
+        for step in range((steps - 1) * parts * IS_LAST, (steps - 1 + IS_LAST) * parts):
+            chosen = step // parts
+            if kept is not None:
+                chosen = tl.load(kept + chosen)
+            first = (chosen * BLOCK + step % parts * KEYS).to(tl.int64)
+            by = factor
+            if scales is not None:
+                by = factor * tl.load(scales + chosen)
+            if IS_LAST:
+                # The first part of a block always has a key, so no row's highest stays infinite.
+                is_key = first + within < length
+                key = tl.load(keys + first * key_token, is_key[:, None], 0)
+                value = tl.load(values + first * value_token, is_key[:, None], 0)
+                scores = tl.dot(query, key.T).to(tl.float32)
+                scores = tl.where(is_key[None, :], scores, -float("inf"))
+            else:
+                key, value = (
+                    tl.load(keys + first * key_token),
+                    tl.load(values + first * value_token),
+                )
+                scores = tl.dot(query, key.T).to(tl.float32)
+            higher = tl.maximum(highest, tl.max(scores, 1) * by)
+            weights = tl.exp2(scores * by[:, None] - higher[:, None])
+            fade = tl.exp2(highest - higher)
+            mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None])
+            total, highest = total * fade + tl.sum(weights, 1), higher
     out += ((item * tokens + rows) * heads + head) * SIZE + channels
     tl.store(out, mixed / total[:, None], is_query)
 

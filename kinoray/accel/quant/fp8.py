@@ -97,13 +97,9 @@ def multiply(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | Non
 
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
     """8-bit [rows, columns], and the [rows, 1] scales that restore them."""
-    rows, scale = _scaled(rows.contiguous())
-    return rows.to(FP8), scale
-
-
-def _scaled(rows: Tensor) -> tuple[Tensor, Tensor]:
+    # No product passes `LARGEST` by more than rounding, and a clamp would cost as much as the rest.
     scale = rows.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / LARGEST
-    return (rows / scale).clamp(-LARGEST, LARGEST), scale
+    return (rows.contiguous() * scale.reciprocal()).to(FP8), scale
 
 
 def adapted(weight: Tensor, scale: Tensor, patches: Sequence[Patch]) -> list[Tensor]:
@@ -113,18 +109,23 @@ def adapted(weight: Tensor, scale: Tensor, patches: Sequence[Patch]) -> list[Ten
     the nearest would undo them. Rounding by a fixed draw keeps them on average. A row's scale grows
     only by a power of two, so a value that is not moved is not rounded again.
     """
+    draw = _draw(math.gcd(len(weight), 64), weight.shape[1], weight.device)
     if len(patches) == 1 and (factors := patches[0].factors):
         # This runs before each block, so a bound stands in for a pass to find a row's largest.
         up, down = (each.to(weight.device).float() for each in factors[:2])
         reach = down.norm(dim=0).amax().clamp(min=1e-12)
         up = up * (factors[2] * reach / scale.t())
         shrink = _shrinking(LARGEST + up.norm(dim=1, keepdim=True))
-        rows = weight.half().mul_(shrink.half()).addmm_((up * shrink).half(), (down / reach).half())
+        up, down = (up * shrink).half(), (down / reach).half()
+        if weight.is_cuda:
+            from kinoray.accel.quant.merge import merged  # Only a GPU's torch comes with Triton.
+
+            return [merged(weight, shrink, up, down, draw, GAP), scale / shrink.view(1, -1)]
+        rows = weight.half().mul_(shrink.half()).addmm_(up, down)
     else:
         rows = patched(weight.float().mul_(scale.t()), patches).div_(scale.t())
         shrink = _shrinking(rows.abs().amax(dim=1, keepdim=True).clamp(min=1))
         rows = rows.mul_(shrink).half()
-    draw = _draw(math.gcd(len(rows), 64), rows.shape[1], rows.device)
     rows.view(torch.int16).view(-1, *draw.shape).add_(draw).bitwise_and_(-GAP)
     return [rows.to(FP8), scale / shrink.view(1, -1)]
 

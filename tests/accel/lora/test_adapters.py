@@ -129,6 +129,20 @@ def test_a_low_rank_change_of_any_size_arrives_in_8_bits(size):
     assert error(moved[0], delta[0]) < 0.1
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("rows", "columns", "rank"), [(48, 208, 4), (512, 512, 100)])
+def test_the_gpus_kernel_adapts_8_bits_as_the_cpu_does(rows, columns, rank):
+    weight, scale = fp8.quantise(torch.randn(rows, columns))
+    given = weight, scale.t(), torch.randn(rows, rank), torch.randn(rank, columns) / rank
+
+    def adapted(weight, scale, up, down):
+        weight, scale = fp8.adapted(weight, scale, [Patch(Change("", up, down, 0.5))])
+        return (weight.float() * scale.t()).cpu()
+
+    on_gpu, on_cpu = adapted(*(each.cuda() for each in given)), adapted(*given)
+    assert (on_gpu == on_cpu).float().mean() > 0.98 and error(on_gpu, on_cpu) < 0.01
+
+
 def test_a_models_adapters_reach_their_expert_warn_each_job_and_must_fit(tiny, tmp_path):
     name, fields = "wan-2.2-t2v-a14b", SHORT | {"boundary_ratio": 0.99}
     write_ink(tiny(name), tmp_path)
