@@ -9,6 +9,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,8 @@ from torch.nn.attention import sdpa_kernel
 from benchmarks import contenders, service
 from benchmarks.backlog import Backlog, time_backlog
 from benchmarks.contenders import Timing
+from benchmarks.kernels import profiled
+from kinoray.accel.cache import Cache
 from kinoray.config.catalog import Catalog
 from kinoray.config.settings import Settings
 from kinoray.engine.local import LocalPipeline
@@ -32,6 +35,7 @@ from kinoray.evaluation.baseline import baseline
 from kinoray.loading.loader import Loader
 from kinoray.media.pictures import open_picture
 from kinoray.models.parallel import Parallel
+from kinoray.models.progress import Step
 from kinoray.models.request import PictureInfo, Plan, Request
 from kinoray.models.speed import FAST, Speed, exact_steps
 
@@ -45,6 +49,8 @@ COLD_STEPS = 2
 WARMING_FRAMES = 17
 EXACT: dict[str, Any] = {"prompt_cache": False}
 """The timed request repeats the cold one's prompt, and must not find it cached."""
+EIGHT_BIT = "+ 8-bit attention"
+RUNGS = {EIGHT_BIT: ("int8_attention_after", "fp8_attention_after"), "+ fp8_after": ("fp8_after",)}
 FIXED_TURBO = {"preset": "turbo", "forecast_cache": {"threshold": None}}
 """Random weights say nothing of the output's pace, so this skips the most that `turbo` may."""
 
@@ -101,8 +107,8 @@ def ladder(eager: bool, fast: bool, additions: list[str]) -> list[dict[str, dict
     """
     speed, rungs = EXACT, {"exact": EXACT}
     if fast:
-        for name in list(FAST)[:-1]:
-            speed = rungs[f"+ {name}"] = speed | {name: FAST[name]}
+        for rung, names in RUNGS.items():
+            speed = rungs[rung] = speed | {name: FAST[name] for name in names}
         speed = rungs["fast"] = EXACT | {"preset": "fast"}
     groups = [{"exact, not compiled": EXACT | {"compile": False}}, rungs] if eager else [rungs]
     for addition in additions:
@@ -125,10 +131,13 @@ def whole(timing: Timing, steps: list[float]) -> float:
 
 
 def ours(
-    catalogs: dict[str, Catalog], case: str, plan: Plan, pictures: list[bytes], profile: bool
+    pipeline: LocalPipeline,
+    catalogs: dict[str, Catalog],
+    case: str,
+    plan: Plan,
+    pictures: list[bytes],
 ) -> Iterator[Row]:
     """One group of the ladder. The model is loaded, and compiled, as for its last rung."""
-    pipeline = LocalPipeline(list(catalogs.values())[-1])
     for engine in (pipeline.encoder, pipeline.denoiser, pipeline.vae):
         engine.load(plan.model)
     run = partial(contenders.time_ours, pipeline, pictures=pictures)
@@ -138,10 +147,6 @@ def ours(
         spec = catalog.choose(Request(prompt=PROMPT, model=plan.model))
         with patch.object(pipeline.denoiser, "_lossy", return_value=spec.speed):
             timing = run(plan)
-            if profile:
-                with torch.profiler.profile() as profiler:
-                    run(with_steps(plan, COLD_STEPS))
-                print(profiler.key_averages().table("self_device_time_total", 25))
         timing = replace(timing, steps=timing.steps[steps_before_all(spec.speed, count) : count])
         # Until this rung's technique sets in, its steps are those of the rungs before it.
         usual = spec.defaults.num_inference_steps
@@ -151,20 +156,41 @@ def ours(
         cold = None
 
 
-def turbo_row(catalog: Catalog, case: str, plan: Plan, pictures: list[bytes]) -> Row:
-    """A whole request. Its step is the mean over those that run and those that do not."""
-    pipeline = LocalPipeline(catalog)
-    spec = catalog.choose(Request(prompt=PROMPT, model=plan.model))
-    count = max(spec.defaults.num_inference_steps, plan.num_inference_steps)
-    usual = plan.model_copy(update={"num_inference_steps": count})
-    short = with_steps(plan, COLD_STEPS)
-    cold = contenders.time_ours(pipeline, short, pictures).request
-    if not spec.speed.is_few(usual):  # Then its first steps are in 16 bits, which compile apart.
-        contenders.time_ours(pipeline, short.model_copy(update={"quality": "lossless"}), pictures)
-    timing = contenders.time_ours(pipeline, usual, pictures)
-    frames = timing.frames if usual == plan else None
-    timing = replace(timing, steps=[fmean(timing.steps)], frames=frames)
-    return Row(case, "turbo", timing, cold, timing.request)
+def profile_last_step(
+    pipeline: LocalPipeline, title: str, plan: Plan, pictures: list[bytes]
+) -> None:
+    with ExitStack() as profiling:
+
+        def on_step(step: Step) -> None:
+            if step.done == step.total - 1:
+                profiling.enter_context(profiled(title))
+            elif step.done == step.total:
+                profiling.close()
+
+        pipeline.denoise(with_steps(plan, COLD_STEPS), pictures, on_step=on_step)
+
+
+def turbo_row(
+    pipeline: LocalPipeline, rungs: dict[str, Row], plan: Plan, pictures: list[bytes], timed: bool
+) -> Row:
+    """A request of the default steps. Its step is the mean over those that run and the others."""
+    usual = pipeline.denoiser.spec(plan.model).defaults.num_inference_steps
+    count, (case,) = max(usual, plan.num_inference_steps), {row.case for row in rungs.values()}
+    plan = plan.model_copy(update={"num_inference_steps": count})
+    speed = Speed.model_validate(EXACT | FIXED_TURBO).of(plan)
+    with patch.object(pipeline.denoiser, "_lossy", return_value=speed):
+        if timed or speed.is_few(plan):
+            timing = contenders.time_ours(pipeline, plan, pictures)
+            timing = replace(timing, steps=[fmean(timing.steps)], frames=None)
+            return Row(case, "turbo", timing, whole=timing.request)
+        # Without its blocks the model takes no time, and still shows which steps would run.
+        with patch.object(Cache, "run", lambda _, count, tokens, *rest: tokens):
+            skipped = contenders.time_ours(pipeline, plan, pictures).skipped
+    timing, runs = rungs[EIGHT_BIT].timing, round(count * (1 - skipped))
+    steps = [rungs["exact"].timing.step] + [timing.step] * (runs - 1)
+    seconds = whole(timing, steps)
+    timing = replace(timing, steps=[sum(steps) / count], request=seconds, frames=None)
+    return Row(case, "turbo, extrapolated", replace(timing, skipped=skipped), whole=seconds)
 
 
 def with_cache(best: Row, turbo: Row) -> Row:
@@ -280,7 +306,8 @@ def main(
     published: Annotated[bool, typer.Option(help="Published weights, not full-size twins")] = False,
     eager: Annotated[bool, typer.Option(help="Also `exact` without compiling")] = False,
     fast: Annotated[bool, typer.Option(help="Also `fast`, one technique at a time")] = True,
-    turbo: Annotated[bool, typer.Option(help="Also a whole request with `turbo`")] = False,
+    turbo: Annotated[bool, typer.Option(help="Also `turbo`, from the steps that run")] = False,
+    whole_turbo: Annotated[bool, typer.Option(help="Also time all of `turbo`'s request")] = False,
     add: Annotated[
         list[str] | None, typer.Option(help="A row with one more `speed` option, as NAME=VALUE")
     ] = None,
@@ -297,7 +324,7 @@ def main(
     stock_writer: Annotated[
         bool, typer.Option(help="Baselines save with diffusers' own writer")
     ] = False,
-    profile: Annotated[bool, typer.Option(help="Print the kernels of a short request")] = False,
+    profile: Annotated[bool, typer.Option(help="Print the kernels of the last step")] = False,
     output: Annotated[Path | None, typer.Option(help="Write the figures as JSON lines")] = None,
     field: Annotated[
         list[str] | None, typer.Option(help="A field of every request, as NAME=VALUE")
@@ -307,6 +334,8 @@ def main(
         entry = {"speed": speed} | ({} if published else {"twin": "full"})
         return {case.split(":")[0]: entry for case in cases}
 
+    if (turbo or whole_turbo) and not fast:
+        raise typer.BadParameter("`turbo` needs the rows of `fast`")
     groups = ladder(eager, fast, add or [])
     rungs = {name: models_with(speed) for group in groups for name, speed in group.items()}
     catalogs = {name: Catalog(Settings.model_validate({"models": m})) for name, m in rungs.items()}
@@ -336,21 +365,21 @@ def main(
     for case, (plan, pictures) in planned.items():
         torch.compiler.reset()
         for group in groups:
-            for row in ours(
-                {name: catalogs[name] for name in group}, case, plan, pictures, profile
-            ):
-                record(row)
-            contenders.release()
-        if turbo:
-            speed = EXACT | FIXED_TURBO | named(add)
-            own = Catalog(Settings.model_validate({"models": models_with(speed)}))
-            record(fastest := turbo_row(own, case, plan, pictures))
+            own = {name: catalogs[name] for name in group}
+            pipeline, made = LocalPipeline(list(own.values())[-1]), {}
+            for row in ours(pipeline, own, case, plan, pictures):
+                record(made.setdefault(row.contender, row))
+            if profile:
+                profile_last_step(pipeline, f"{case}, {row.contender}", plan, pictures)
+            for timed in [False] * turbo + [True] * whole_turbo if "fast" in group else ():
+                record(fastest := turbo_row(pipeline, made, plan, pictures, timed))
+            del pipeline
             contenders.release()
         if baselines:
             how = tile_baselines, baselines == 2, stock_writer
             for row in theirs(catalog, case, plan, pictures, *how):
                 record(row)
-            if turbo:
+            if turbo or whole_turbo:
                 record(with_cache(rows[-1], fastest))
             contenders.release()
     for contender, entries in served.items():

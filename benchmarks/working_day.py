@@ -10,7 +10,8 @@ import os
 import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,12 +31,14 @@ from benchmarks.speed import EXACT, plan_for
 from kinoray.accel.compile import KERNELS, kernel_folder
 from kinoray.accel.memory.fit import GIB
 from kinoray.config.catalog import TINY_PREFIX, Catalog
-from kinoray.config.settings import Settings
+from kinoray.config.settings import Settings, home
 from kinoray.engine.local import LocalPipeline
 from tests.support.graph import Graph
 
 WAN = "wan-2.2-t2v-a14b"
 FOUR_STEPS = {"num_inference_steps": 4, "guidance_scale": 1, "guidance_scale_2": 1}
+ONE_STEP = {"num_inference_steps": 1}
+"""For what a job adds once, whatever its length."""
 READERS, BUFFER_BYTES = 8, 2**26
 Rows = Iterator[tuple[str, str, str]]
 """What was measured, the figure, and the target."""
@@ -55,6 +58,10 @@ class Day:
         entry |= {"twin": None if self.tiny else "full", "speed": EXACT | speed | self.speed}
         return {"models": {self.name(model): entry}, "lora_dir": str(self.folder)}
 
+    @cached_property
+    def wan(self) -> "Replica":
+        return Replica(self, WAN, presets=["turbo"])
+
     def clip(self, width: int = 832, height: int = 480) -> dict[str, Any]:
         shrink = 8 if self.tiny else 1
         return FOUR_STEPS | {"width": width // shrink, "height": height // shrink}
@@ -64,7 +71,7 @@ class Replica:
     """The three stages of one model, loaded in this process."""
 
     def __init__(self, day: Day, model: str, **speed: Any) -> None:
-        self._repeats = day.repeats
+        self._repeats, self.served = day.repeats, 0
         self.catalog = Catalog(Settings.model_validate(day.settings(model, speed)))
         self.pipeline = stages = LocalPipeline(self.catalog)
         stages.encoder.load(day.name(model))
@@ -73,7 +80,7 @@ class Replica:
 
     def job(self, **fields: Any) -> float:
         """Seconds from the prompt to the file. Planning counts, since it hashes a new LoRA."""
-        started = now()
+        started, self.served = now(), self.served + 1
         time_ours(self.pipeline, *plan_for(self.catalog, fields, None))
         return now() - started
 
@@ -91,16 +98,18 @@ def beyond(seconds: float, warm: list[float]) -> str:
 
 
 def clips(day: Day) -> Rows:
-    replica = Replica(day, WAN, preset="turbo")
     for width, height, target in (832, 480, 7), (1280, 720, 24):
-        _, warm = replica.jobs(**day.clip(width, height))
+        fields = day.clip(width, height) | {"preset": "turbo"}
+        day.wan.job(**fields | {"num_inference_steps": 2})  # Dense, then sparse.
+        warm = [day.wan.job(**fields) for _ in range(day.repeats)]
         yield f"A warm {width}x{height} clip with `turbo`", spread(warm), f"{target} s"
 
 
 def loras(day: Day) -> Rows:
-    replica = Replica(day, WAN)
+    replica = day.wan
     first, other = (write_lora(replica.denoiser, day.folder, name, 32) for name in ("a", "b"))
-    _, warm = replica.jobs(**day.clip())
+    replica.job(**day.clip() | {"num_inference_steps": 2})
+    warm = [replica.job(**day.clip()) for _ in range(day.repeats)]
     host = psutil.Process().memory_info().rss
     yield "A warm 832x480 clip with `exact`", spread(warm), ""
     for what, lora, target in (
@@ -116,11 +125,12 @@ def loras(day: Day) -> Rows:
 
 
 def sizes(day: Day) -> Rows:
-    replica = Replica(day, WAN)
-    replica.job(**day.clip())
+    replica = day.wan
+    if not replica.served:
+        replica.job(**day.clip() | ONE_STEP)
     for which, size in ("second", (640, 640)), ("third", (960, 544)):
         before = counters["stats"]["unique_graphs"]
-        first, warm = replica.jobs(**day.clip(*size))
+        first, warm = replica.jobs(**day.clip(*size) | ONE_STEP)
         graphs = counters["stats"]["unique_graphs"] - before
         figure = f"{beyond(first, warm)}, {graphs} graphs compiled"
         yield f"The {which} size that a replica sees", figure, "+1 s"
@@ -139,7 +149,7 @@ def _first_job(day: Day) -> str:
     started = now()
     replica = Replica(day, WAN)
     loading = now() - started  # Checking the attention kernels builds them, so this shows that.
-    return f"{beyond(*replica.jobs(**day.clip()))}, after {loading:.1f} s of loading"
+    return f"{beyond(*replica.jobs(**day.clip() | ONE_STEP))}, after {loading:.1f} s of loading"
 
 
 def weights(day: Day) -> Rows:
@@ -188,26 +198,31 @@ def from_zero(day: Day) -> Rows:
     plan, _ = plan_for(replica.catalog, {}, None)
     del replica
     release()
-    (home := day.folder / "server").mkdir()
-    with Graph(str(home), {"models": day.settings(model, {})["models"]}) as graph:
-        times = [service.time_request(graph.url, plan, [], home).request for _ in range(2)]
+    server = day.folder / "server"
+    graph = Graph(str(server), {"models": day.settings(model, {})["models"]})
+    graph.home.mkdir()
+    (graph.home / "twins").symlink_to(home() / "twins")  # Writing them is no part of a start.
+    with graph:
+        times = [service.time_request(graph.url, plan, [], server).request for _ in range(2)]
     figure = "{:.1f} s, and then {:.2f} s".format(*times)
     yield f"`{model}` from zero replicas to its first video", figure, "20 s"
 
 
 def two_stages(day: Day) -> Rows:
-    fields: dict[str, Any] = {"extra_params": {"two_stage": True}}
+    fields: dict[str, Any] = {"extra_params": {"two_stage": True}, "num_inference_steps": 2}
     fields |= {"width": 128, "height": 128} if day.tiny else {}
     for offload, target in ("none", ""), ("layers", "20 s"):
-        _, warm = Replica(day, "ltx-2", offload=offload).jobs(**fields)
+        first, warm = Replica(day, "ltx-2", offload=offload).jobs(**fields)
         release()
-        yield f"LTX-2 in two stages, with `offload: {offload}`", spread(warm), target
+        figure = f"{spread(warm)}, after a first of {first:.1f} s"
+        yield f"LTX-2 in two stages, with `offload: {offload}`", figure, target
 
 
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (clips, loras, sizes, first_job, weights, from_zero, two_stages)
+    for part in (loras, sizes, clips, first_job, weights, from_zero, two_stages)
 }
+ON_ONE_REPLICA = "loras", "sizes", "clips"
 
 
 def main(
@@ -221,12 +236,15 @@ def main(
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(PARTS)}")
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{gpu}, torch {torch.__version__}\n\n| What | Measured | Target |\n|---|---|---|")
-    for name in parts or PARTS:
-        torch.compiler.reset()
-        with TemporaryDirectory() as folder:
-            for row in PARTS[name](Day(tiny, repeats, named(speed), Path(folder))):
+    with TemporaryDirectory() as folder:
+        day = Day(tiny, repeats, named(speed), Path(folder))
+        for name in (name for name in PARTS if name in (parts or PARTS)):
+            if name not in ON_ONE_REPLICA:
+                day = replace(day)  # This lets go of the replica.
+                torch.compiler.reset()
+                release()
+            for row in PARTS[name](day):
                 print("|", " | ".join(row), "|", flush=True)
-        release()
 
 
 if __name__ == "__main__":

@@ -70,10 +70,11 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def kernel_folder() -> Path:
-    """Where compiled kernels are kept. This tells torch too."""
+    """Where compiled kernels are kept. This tells torch and Triton too."""
     # Torch writes its default, a temporary folder, into the variable as soon as it is imported.
     if os.environ.get(KERNELS, default_cache_dir()) == default_cache_dir():
         os.environ[KERNELS] = str(home() / "kernels")
+    os.environ.setdefault("TRITON_CACHE_DIR", f"{os.environ[KERNELS]}/triton")
     return Path(os.environ[KERNELS])
 
 

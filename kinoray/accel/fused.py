@@ -1,17 +1,19 @@
-"""Triton kernels for what lies between a VAE's convolutions, each in one pass over the memory.
+"""Triton kernels for the work between products, each of which holds whole rows and passes once.
 
-They take contiguous tensors whose channels come last.
+They take contiguous tensors whose channels come last. Only a GPU's torch comes with Triton, so
+import this module where it is called.
 """
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinoray.accel.compile import kernel_folder
-
 VALUES = 4096
-"""For each program."""
+"""For each program of `join`."""
+WARP_VALUES = 1024
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -47,10 +49,88 @@ def join(
 ) -> Tensor:
     """`x + bias + skip`, and with `gamma` that sum's RMS norm and SiLU. `out` may be `x`."""
     assert all(each is None or each.is_contiguous() for each in (x, skip, out))
-    kernel_folder()
     channels = x.shape[-1]
     count, width = x.numel() // channels, triton.next_power_of_2(channels)
     rows = max(VALUES // width, 1)
     with torch.cuda.device_of(x):
         _join[triton.cdiv(count, rows),](x, bias, skip, gamma, out, count, channels, width, rows)
     return out
+
+
+@triton.jit
+def _gelu_quantise(
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    SLOPE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, channels = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    places, is_channel = row * CHANNELS + channels, channels < CHANNELS
+    y = tl.load(x + places, is_channel, 0).to(tl.float32)
+    y = tl.fdiv(y, 1 + tl.exp2(y * (SLOPE + SLOPE * 0.044715 * y * y)))
+    scale = tl.maximum(tl.max(tl.abs(y)), 1e-12) / 448
+    tl.store(scales + row, scale)
+    tl.store(out + places, (y * (1 / scale)).to(tl.float8e4nv), is_channel)
+
+
+def gelu_quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """`fp8.quantise` of GELU's tanh form, which is within 0.0005 of its erf form."""
+    count, channels = rows.shape
+    out = torch.empty_like(rows, dtype=torch.float8_e4m3fn)
+    scales, width = rows.new_empty(count, 1, dtype=torch.float32), triton.next_power_of_2(channels)
+    slope = -math.sqrt(8 / math.pi) * math.log2(math.e)
+    with torch.cuda.device_of(rows):
+        _gelu_quantise[count,](rows, out, scales, slope, channels, width, num_warps=_warps(width))
+    return out, scales
+
+
+@triton.jit(do_not_specialize=["length"])
+def _norm_and_turn(
+    x: tl.tensor,
+    weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    length: tl.tensor,
+    EPS: tl.constexpr,
+    ACROSS: tl.constexpr,
+    HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    token, item = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    heads, channels = tl.arange(0, ROWS)[:, None], tl.arange(0, SIZE)
+    places, is_head = heads * SIZE + channels[None, :], heads < HEADS
+    x += (item * tl.num_programs(0) + token) * HEADS * SIZE
+    values = tl.load(x + places, is_head, 0).to(tl.float32)
+    squares = tl.sum(values * values, 1)
+    if ACROSS:
+        values *= tl.rsqrt(tl.sum(squares) / (HEADS * SIZE) + EPS)
+        values *= tl.load(weight + places, is_head, 0)
+    else:
+        values *= tl.rsqrt(squares / SIZE + EPS)[:, None]
+        values *= tl.load(weight + channels)[None, :]
+    real, imaginary = tl.split(tl.reshape(values, (ROWS, SIZE // 2, 2)))
+    turned = tl.reshape(tl.join(-imaginary, real), (ROWS, SIZE))
+    values *= tl.load(cos + token * SIZE + channels)[None, :]
+    values += turned * tl.load(sin + token * SIZE + channels)[None, :]
+    tl.store(out + (item * length + token) * HEADS * SIZE + places, values, is_head)
+
+
+def norm_and_turn(
+    x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, out: Tensor
+) -> None:
+    """Into the first tokens of `out`. The weight's length says whether the norm spans the heads."""
+    batch, tokens, heads, size = x.shape
+    rows = triton.next_power_of_2(heads)
+    fixed = eps, len(weight) > size, heads, rows, size
+    with torch.cuda.device_of(x):
+        _norm_and_turn[tokens, batch](
+            x, weight, cos, sin, out, out.shape[1], *fixed, num_warps=_warps(rows * size)
+        )
+
+
+def _warps(values: int) -> int:
+    return min(max(values // WARP_VALUES, 4), 16)

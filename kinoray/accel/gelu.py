@@ -1,16 +1,17 @@
 """A feed-forward layer's GELU, over the widest tensor of a block, at less than a pass of its own.
 
 In 16 bits cuBLAS applies it to the product as it leaves the tensor cores. In 8 bits it shares a
-kernel with the next layer's quantising, where a sigmoid costs a fraction of a tanh or an erf.
+kernel with the next layer's quantising.
 """
 
-import math
 from typing import Any
 
 import torch
 from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
 from torch import Tensor, nn
 
+from kinoray.accel.quant import fp8
 from kinoray.accel.quant.fp8 import Fp8Linear, StoredFp8Linear
 from kinoray.accel.quant.late_fp8 import SwitchedLinear
 from kinoray.accel.torch_private import addmm_activation, recast
@@ -18,19 +19,39 @@ from kinoray.accel.torch_private import addmm_activation, recast
 PLAIN = nn.Linear, Fp8Linear, StoredFp8Linear, SwitchedLinear
 
 
+class FusedFeedForward(FeedForward):
+    def forward(self, x: Tensor) -> Tensor:
+        gelu, _, last, *_ = self.net  # The others are dropouts.
+        if not _is_8_bit(last):
+            return last(gelu(x))
+        return fp8.multiply(gelu.proj(x), *last.in_8_bits(), last.bias, gelu_quantise)
+
+
 class FusedGelu(GELU):
     def forward(self, x: Tensor) -> Tensor:
         layer = self.proj
-        if type(layer) is Fp8Linear or (
-            isinstance(layer, SwitchedLinear | StoredFp8Linear) and layer.switch.is_on
-        ):
-            # The tanh form, rewritten. It is within 0.0005 of the erf form.
-            y = layer(x).float()
-            return (y * (math.sqrt(8 / math.pi) * y * (1 + 0.044715 * y * y)).sigmoid()).to(x.dtype)
-        if self.approximate == "tanh" and layer.bias is not None:
+        if self.approximate == "tanh" and layer.bias is not None and not _is_8_bit(layer):
             weight = layer.widened(x.dtype) if isinstance(layer, StoredFp8Linear) else layer.weight
             return linear_gelu(x, weight, layer.bias)
         return super().forward(x)
+
+
+def _is_8_bit(layer: Any) -> bool:
+    is_switched = isinstance(layer, SwitchedLinear | StoredFp8Linear)
+    return layer.switch.is_on if is_switched else type(layer) is Fp8Linear
+
+
+@torch.library.custom_op("kinoray::gelu_quantise", mutates_args=())
+def gelu_quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+    from kinoray.accel import fused
+
+    return fused.gelu_quantise(rows.contiguous())
+
+
+@gelu_quantise.register_fake
+def _(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = rows.new_empty(rows.shape[0], 1, dtype=torch.float32)
+    return rows.new_empty(rows.shape, dtype=fp8.FP8), scales
 
 
 # Opaque to the compiler, which would take the operator apart again.
@@ -51,7 +72,8 @@ def fuse_gelu(block: nn.Module) -> None:
     Packed weights, and those spread over ranks, keep the stock layer.
     """
     for each in block.modules():
-        if type(each) is GELU:
-            layer: Any = each.proj
+        if type(each) is FeedForward and type(gelu := each.net[0]) is GELU:
+            layer = gelu.proj
             if type(layer) in PLAIN and type(layer.weight) is nn.Parameter:
-                recast(FusedGelu, each)
+                recast(FusedGelu, gelu)
+                recast(FusedFeedForward, each)

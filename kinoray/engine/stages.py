@@ -17,7 +17,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from kinoray.accel import graphs
-from kinoray.accel.compile import compile_blocks, waking
+from kinoray.accel.compile import compile_blocks, kernel_folder, waking
 from kinoray.accel.layout import Layout
 from kinoray.accel.memory import fit
 from kinoray.accel.parallel import mesh
@@ -62,6 +62,8 @@ class Stage(ABC):
         self.memory = loader.memory
         self.techniques: set[str] = set()
         """What this stage does beyond the stock pipeline; reported on each job."""
+        if self.device.type == "cuda":
+            kernel_folder()
 
     def part(self, cls: Any, name: str, layout: Layout, dtype: torch.dtype | None = None) -> Any:
         """A shared network from its folder, or from the single file that stands in for that."""

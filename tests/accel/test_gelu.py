@@ -20,13 +20,15 @@ def feed_forward(kind, **options):
     return FeedForward(256, activation_fn=kind, **options).requires_grad_(False)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("kind", KINDS)
-def test_in_8_bits_the_sigmoid_form_is_gelu(kind):
-    stock, x = feed_forward(kind).net[0], 5 * torch.randn(40, 256)
-    stock.proj.__class__, stock.proj.switch = SwitchedLinear, Switch(is_on=True)
-    fused = deepcopy(stock)
-    fused.__class__ = gelu.FusedGelu
-    assert 0 < (fused(x) - stock(x)).abs().max() < 0.0005
+@pytest.mark.parametrize("switches", [(True, True), (True, False), (False, True)])
+def test_either_layer_or_both_may_be_in_8_bits(kind, switches):
+    stock, x = feed_forward(kind).cuda().bfloat16(), 5 * torch.randn(2, 77, 256).cuda().bfloat16()
+    for layer, is_on in zip((stock.net[0].proj, stock.net[2]), switches, strict=True):
+        layer.__class__, layer.switch = SwitchedLinear, Switch(is_on)
+    gelu.fuse_gelu(fused := deepcopy(stock))
+    assert type(fused) is gelu.FusedFeedForward and error(fused(x), stock(x)) < 0.02
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

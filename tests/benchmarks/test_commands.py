@@ -25,7 +25,7 @@ def test_speed_adds_one_technique_at_a_time_and_serves_a_backlog():
         "benchmarks.speed", "tiny-anima:1:20", "--baselines=1", "--http", "--backlog=3", *additions
     )
     psnr = {row[1]: row[-1] for row in contenders}
-    ladder = ["exact", "+ int8_attention_after", "+ fp8_after", "fast"]
+    ladder = ["exact", "+ 8-bit attention", "+ fp8_after", "fast"]
     added = ["+ offload=layers", "+ fp8=true"]
     assert list(psnr) == ["stock diffusers", *ladder, *added, "exact, over HTTP"]
     assert psnr["exact"] != psnr["fast"] == psnr["+ offload=layers"] != psnr["+ fp8=true"]

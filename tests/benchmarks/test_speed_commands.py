@@ -13,9 +13,10 @@ def test_the_working_day_reports_every_row():
 
 
 def test_speed_times_turbo_beside_diffusers_with_as_many_steps_skipped():
-    options = "--baselines=1", "--no-fast", "--turbo"
-    _, stock, less, _, turbo = rows("benchmarks.speed", "tiny-anima:1:20", *options)
+    options = "--baselines=1", "--turbo", "--whole-turbo", "--profile"
+    _, stock, less, *_, foreseen, turbo = rows("benchmarks.speed", "tiny-anima:1:20", *options)
     assert (less[1], turbo[1]) == ("stock diffusers, less 55% of its steps", "turbo")
+    assert foreseen[1] == "turbo, extrapolated" and float(foreseen[7]) > 0
     assert float(less[2]) < float(stock[2].split()[0])
 
 

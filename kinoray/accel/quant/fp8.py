@@ -6,7 +6,7 @@ offload can move and an adapter can replace, and a CPU can do the same arithmeti
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -34,7 +34,10 @@ class Fp8Linear(nn.Linear):
     """[1, outputs], in float32."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return multiply(x, self.weight, self.scale, self.bias)
+        return multiply(x, *self.in_8_bits(), self.bias)
+
+    def in_8_bits(self) -> tuple[Tensor, Tensor]:
+        return self.weight, self.scale
 
     def take(self, weight: Tensor) -> Tensor:
         """Keep the scales of a loaded weight, and give back its 8-bit values."""
@@ -78,9 +81,15 @@ class StoredFp8Linear(Fp8Linear):
         return self.beside.add_to((self.weight.float() * self.scale.t()).to(dtype))
 
 
-def multiply(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+def multiply(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    into_8_bits: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
+) -> Tensor:
     """A linear layer's work, from an 8-bit weight and its [1, outputs] scales."""
-    rows, scale = quantise(x.reshape(-1, weight.shape[1]))
+    rows, scale = (into_8_bits or quantise)(x.reshape(-1, weight.shape[1]))
     if x.is_cuda:
         # cuBLAS has no kernel with a bias for a few long rows. A layer that narrows them is
         # followed by a sum, into which the compiler moves its bias.

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from diffusers.models.embeddings import apply_rotary_emb
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -17,6 +16,7 @@ from kinoray.accel.cache import Cache
 from kinoray.accel.compile import varying
 from kinoray.accel.layout import PREFIXES, Layout
 from kinoray.accel.parallel import marks
+from kinoray.accel.rotary import norm_and_turn
 from kinoray.families.hunyuan import names
 
 LAYOUT = Layout(
@@ -53,20 +53,12 @@ class JointAttention:
         def heads(projection: Any, tokens: Tensor) -> Tensor:
             return projection(tokens).unflatten(2, (attn.heads, -1))
 
-        def turn(tokens: Tensor) -> Tensor:
-            return apply_rotary_emb(tokens, image_rotary_emb, sequence_dim=1)
-
-        video, context = hidden_states, encoder_hidden_states
-        queries = (
-            turn(attn.norm_q(heads(attn.to_q, video))),
-            attn.norm_added_q(heads(attn.add_q_proj, context)),
-        )
-        keys = (
-            turn(attn.norm_k(heads(attn.to_k, video))),
-            attn.norm_added_k(heads(attn.add_k_proj, context)),
-        )
-        values = heads(attn.to_v, video), heads(attn.add_v_proj, context)
-        query, key, value = (torch.cat(pair, dim=1) for pair in (queries, keys, values))
+        video, context, rotary = hidden_states, encoder_hidden_states, image_rotary_emb
+        asking = attn.norm_added_q(heads(attn.add_q_proj, context))
+        query = norm_and_turn(attn.norm_q, heads(attn.to_q, video), rotary, asking)
+        asked = attn.norm_added_k(heads(attn.add_k_proj, context))
+        key = norm_and_turn(attn.norm_k, heads(attn.to_k, video), rotary, asked)
+        value = torch.cat([heads(attn.to_v, video), heads(attn.add_v_proj, context)], dim=1)
         mixed = marks.attend_all(query, key, value, attention_mask).flatten(2)
         count = video.shape[1]
         return attn.to_out[0](mixed[:, :count]), attn.to_add_out(mixed[:, count:])

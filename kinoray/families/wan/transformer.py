@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from diffusers.models.embeddings import apply_rotary_emb
 from torch import Tensor, nn
 
 from kinoray.accel.attention.dense import attend
@@ -16,6 +15,7 @@ from kinoray.accel.cache import Cache
 from kinoray.accel.compile import varying
 from kinoray.accel.layout import Layout
 from kinoray.accel.parallel import marks
+from kinoray.accel.rotary import norm_and_turn
 from kinoray.families.wan.weights import ORIGINAL
 
 
@@ -65,10 +65,8 @@ class SelfAttention:
     def __call__(
         self, attn: Any, video: Tensor, context: None, mask: None, rotary: tuple[Tensor, Tensor]
     ) -> Tensor:
-        def turn(tokens: Tensor) -> Tensor:
-            return apply_rotary_emb(_heads(attn, tokens), rotary, sequence_dim=1)
-
-        query, key = turn(attn.norm_q(attn.to_q(video))), turn(attn.norm_k(attn.to_k(video)))
+        query = norm_and_turn(attn.norm_q, _heads(attn, attn.to_q(video)), rotary)
+        key = norm_and_turn(attn.norm_k, _heads(attn, attn.to_k(video)), rotary)
         mixed = marks.attend_all(query, key, _heads(attn, attn.to_v(video)))
         return attn.to_out[0](mixed.flatten(2))
 

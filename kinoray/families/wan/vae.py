@@ -170,7 +170,7 @@ def _join(x: Tensor, bias: Tensor | None, skip: Tensor | None, norm: Any, out: T
 def _join_fused(
     x: Tensor, bias: Tensor | None, skip: Tensor | None, norm: Any, out: Tensor
 ) -> Tensor:
-    from kinoray.accel import fused  # Only a GPU's torch comes with Triton.
+    from kinoray.accel import fused
 
     skip = None if skip is None else skip.contiguous()
     return fused.join(x.contiguous(), bias, skip, None if norm is None else norm.gamma, out)
