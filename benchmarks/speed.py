@@ -366,7 +366,7 @@ def main(
         torch.compiler.reset()
         for group in groups:
             own = {name: catalogs[name] for name in group}
-            pipeline, made = LocalPipeline(list(own.values())[-1]), {}
+            pipeline, made = LocalPipeline(list(own.values())[-1]), dict[str, Row]()
             for row in ours(pipeline, own, case, plan, pictures):
                 record(made.setdefault(row.contender, row))
             if profile:

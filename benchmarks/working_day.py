@@ -7,6 +7,7 @@ Name some parts to run only those. Rows are printed as they come. See docs/perfo
 """
 
 import os
+import shutil
 import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from multiprocessing import get_context
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Annotated, Any
 
 import psutil
@@ -33,9 +34,12 @@ from kinoray.accel.memory.fit import GIB
 from kinoray.config.catalog import TINY_PREFIX, Catalog
 from kinoray.config.settings import Settings, home
 from kinoray.engine.local import LocalPipeline
+from kinoray.loading.checkpoint import Checkpoint
+from kinoray.loading.loader import Loader
+from kinoray.twins.seeded import SEEDED
 from tests.support.graph import Graph
 
-WAN = "wan-2.2-t2v-a14b"
+WAN, DISTILLED = "wan-2.2-t2v-a14b", "ltx-2-distilled"
 FOUR_STEPS = {"num_inference_steps": 4, "guidance_scale": 1, "guidance_scale_2": 1}
 ONE_STEP = {"num_inference_steps": 1}
 """For what a job adds once, whatever its length."""
@@ -145,7 +149,7 @@ def first_job(day: Day) -> Rows:
 
 def _first_job(day: Day) -> str:
     os.environ[KERNELS] = str(day.folder / "kernels")
-    os.environ["TRITON_CACHE_DIR"] = str(day.folder / "kernels" / "triton")
+    os.environ.pop("TRITON_CACHE_DIR", None)
     started = now()
     replica = Replica(day, WAN)
     loading = now() - started  # Checking the attention kernels builds them, so this shows that.
@@ -191,21 +195,37 @@ def _read_bare(file: Path, device: torch.device) -> None:
 
 
 def from_zero(day: Day) -> Rows:
-    model = "ltx-2-distilled"
+    figure = _from_zero(day, day.settings(DISTILLED, {})["models"])
+    yield f"`{DISTILLED}` from zero replicas to its first video", figure, "20 s"
+
+
+def from_files(day: Day) -> Rows:
+    [spec] = Catalog(Settings.model_validate(day.settings(DISTILLED, {})))
+    loader, folder = Loader.detect(), day.folder / "files"
+    shutil.copytree(loader.locate(spec.weights), folder)
+    for listing in list(folder.rglob(f"*{SEEDED}")):
+        file = listing.with_name(listing.name.removesuffix(SEEDED))
+        checkpoint = Checkpoint(file)
+        drawn = checkpoint.read(set(checkpoint.shapes), loader.device)
+        save_file({name: each.to("cpu", loader.dtype) for name, each in drawn}, file)
+        listing.unlink()
+    models = {spec.name: {"weights": str(folder), "speed": EXACT | day.speed}}
+    yield "The same from real files in the page cache", _from_zero(day, models), ""
+
+
+def _from_zero(day: Day, models: dict[str, Any]) -> str:
     kernel_folder()  # The server's replicas inherit it, and find what this job compiles.
-    replica = Replica(day, model)
+    replica = Replica(day, DISTILLED)
     replica.job()
     plan, _ = plan_for(replica.catalog, {}, None)
     del replica
     release()
-    server = day.folder / "server"
-    graph = Graph(str(server), {"models": day.settings(model, {})["models"]})
+    graph = Graph(mkdtemp(dir=day.folder), {"models": models})
     graph.home.mkdir()
     (graph.home / "twins").symlink_to(home() / "twins")  # Writing them is no part of a start.
     with graph:
-        times = [service.time_request(graph.url, plan, [], server).request for _ in range(2)]
-    figure = "{:.1f} s, and then {:.2f} s".format(*times)
-    yield f"`{model}` from zero replicas to its first video", figure, "20 s"
+        times = [service.time_request(graph.url, plan, [], graph.folder).request for _ in range(2)]
+    return "{:.1f} s, and then {:.2f} s".format(*times)
 
 
 def two_stages(day: Day) -> Rows:
@@ -220,7 +240,7 @@ def two_stages(day: Day) -> Rows:
 
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (loras, sizes, clips, first_job, weights, from_zero, two_stages)
+    for part in (loras, sizes, clips, first_job, weights, from_zero, two_stages, from_files)
 }
 ON_ONE_REPLICA = "loras", "sizes", "clips"
 

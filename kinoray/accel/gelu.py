@@ -24,7 +24,8 @@ class FusedFeedForward(FeedForward):
         gelu, _, last, *_ = self.net  # The others are dropouts.
         if not _is_8_bit(last):
             return last(gelu(x))
-        return fp8.multiply(gelu.proj(x), *last.in_8_bits(), last.bias, gelu_quantise)
+        weight, scale = last.in_8_bits()
+        return fp8.multiply(gelu.proj(x), weight, scale, last.bias, gelu_quantise)
 
 
 class FusedGelu(GELU):
@@ -71,6 +72,7 @@ def fuse_gelu(block: nn.Module) -> None:
 
     Packed weights, and those spread over ranks, keep the stock layer.
     """
+    each: Any
     for each in block.modules():
         if type(each) is FeedForward and type(gelu := each.net[0]) is GELU:
             layer = gelu.proj

@@ -1,5 +1,7 @@
 """Dense attention without a mask, on the fastest kernel that takes the tensors."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -48,6 +50,13 @@ def _dense(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def by_torch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    _settle_order(query.device)
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     with sdpa_kernel(FASTEST_FIRST, set_priority=True):
         return scaled_dot_product_attention(query, key, value).transpose(1, 2)
+
+
+@cache
+def _settle_order(device: torch.device) -> None:
+    """Torch puts cuDNN first in its first call. Inside `sdpa_kernel`, leaving would undo that."""
+    scaled_dot_product_attention(*torch.zeros(3, 1, 1, 1, 8, device=device))

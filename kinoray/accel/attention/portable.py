@@ -10,7 +10,11 @@ from kinoray.accel.attention.hopper import BLOCK
 
 KEYS = 64
 """Half a block at a time, which keeps a head of 128 within the 99 KiB of a consumer GPU."""
-OPTIONS = {"num_warps": 8, "num_stages": 2}
+
+
+def options(size: int) -> dict[str, int]:
+    """Four warps are faster for both sizes of head on Hopper, but at 128 they spill elsewhere."""
+    return {"num_warps": size // 16, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize=["tokens", "count", "length", "steps"])
@@ -117,5 +121,5 @@ def launch(
     strides = [stride for each in (query, key, value) for stride in each.stride()[:3]]
     constants = math.log2(math.e) / math.sqrt(size), size, BLOCK, KEYS
     _attend[math.ceil(count / BLOCK), heads, batch](
-        *tensors, tokens, count, key.shape[1], steps, *strides, *constants, **OPTIONS
+        *tensors, tokens, count, key.shape[1], steps, *strides, *constants, **options(size)
     )

@@ -182,7 +182,7 @@ def test_the_portable_kernel_builds_for_other_gpus_and_fits_them(capability, eig
         if name not in (*fixed, "tokens", "count", "length", "steps")
     }
     source = triton.compiler.ASTSource(portable._attend, signature, fixed, aligned)
-    built = triton.compile(source, GPUTarget("cuda", capability, 32), portable.OPTIONS)
+    built = triton.compile(source, GPUTarget("cuda", capability, 32), portable.options(128))
     assert built.metadata.shared <= 99 * 1024
     assert "mma.sync" in built.asm["ptx"] and (".s32.s8.s8" in built.asm["ptx"]) == eight_bit
 
@@ -198,6 +198,20 @@ def test_the_hopper_kernel_is_built_once_for_all_processes(monkeypatch, tmp_path
     variants = [launch.Variant(size, False, True) for size in (64, 128)]
     assert list(map(launch.machine_code, variants * 2)) == [repr(v).encode() for v in variants * 2]
     assert built == variants
+
+
+@pytest.mark.cuda
+def test_our_order_of_torchs_kernels_leaves_that_of_other_callers_as_it_would_be():
+    def order_after(call):
+        code = (
+            f"from {__name__} import *; x = torch.ones(3, 1, 8, 1, 64).cuda().bfloat16(); "
+            f"{call}(*x); print(torch._C._get_sdp_priority_order()[:4])"
+        )
+        return subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)
+
+    assert order_after("by_torch") == order_after(
+        "torch.nn.functional.scaled_dot_product_attention"
+    )
 
 
 @pytest.mark.cuda
