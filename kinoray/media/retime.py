@@ -28,7 +28,7 @@ _BLOCK = 16
 _MOTION = "mi_mode=mci:scd=none"
 """A take is one shot, and looking for cuts takes a fast start for one."""
 _STRETCH = 8
-"""The new frames that one thread makes at a time. FFmpeg's filter has no threads of its own."""
+"""The frames, new or given, that a thread has at a time. FFmpeg's filter has no threads of its own."""
 _TICK = Fraction(1, 1_000_000)
 
 
@@ -131,8 +131,9 @@ def _stretches(
     frames: Iterator[np.ndarray], first: Fraction, step: Fraction, count: int
 ) -> Iterator[_Stretch]:
     start, given = 0, list[np.ndarray]()
-    for done in range(0, count, _STRETCH):
-        own, position = min(_STRETCH, count - done), first + done * step
+    most = math.ceil(_STRETCH / max(step, 1))
+    for done in range(0, count, most):
+        own, position = min(most, count - done), first + done * step
         passed, start = math.floor(position) - start, math.floor(position)
         needed = math.floor(position + (own - 1) * step) + 2 - start
         given = list(islice(chain(given, frames), passed, passed + needed))

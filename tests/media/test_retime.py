@@ -1,8 +1,9 @@
-from itertools import count
+from itertools import count, islice
+from time import sleep
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -13,6 +14,7 @@ from kinoray.media.output import write_files
 from kinoray.media.pictures import fit
 from kinoray.media.retime import conform_frames, retime
 from kinoray.media.sound import Sound, SoundPieces, conform, conform_sound
+from kinoray.media.threads import mapped
 from kinoray.media.tracks import read_sound
 from kinoray.media.video import frame_rate
 from tests.media.making import chirp, numbered, numbers_of
@@ -57,6 +59,24 @@ def test_the_last_frame_is_held_and_endless_frames_are_drawn_as_needed(retiming)
     drawn = count()
     assert len(list(retime((greys([9])[0] for _ in drawn), 16, 24, 30, 0, retiming))) == 30
     assert next(drawn) <= 24
+
+
+@given(RATES, RATES, st.integers(0, 8))
+@settings(max_examples=20)
+def test_motion_keeps_time_across_its_stretches_in_any_number_of_threads(fps, to_fps, tenths):
+    times = tenths / 10 + np.arange(20) / float(frame_rate(to_fps))
+    levels = (times * float(frame_rate(fps))).clip(max=24) * 10
+    alone, together = (
+        np.array(list(retime(greys(range(0, 250, 10)), fps, to_fps, 20, tenths / 10, "motion", n)))
+        for n in (1, 3)
+    )
+    assert alone[:, 0, 0, 0] == pytest.approx(levels, abs=2) and (alone == together).all()
+
+
+def test_threads_keep_the_order_and_draw_only_a_few_ahead():
+    drawn = count()
+    made = mapped(lambda number: sleep(0.01 * (number % 2)) or number, drawn, 3)
+    assert list(islice(made, 10)) == list(range(10)) and next(drawn) == 13
 
 
 def test_a_network_can_make_the_frames_between():
