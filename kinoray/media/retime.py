@@ -28,7 +28,7 @@ _BLOCK = 16
 _MOTION = "mi_mode=mci:scd=none"
 """A take is one shot, and looking for cuts takes a fast start for one."""
 _STRETCH = 8
-"""The frames, new or given, that a thread has at a time. FFmpeg's filter has no threads of its own."""
+"""The frames, new or given, that a thread has at a time. FFmpeg's filter uses one core."""
 _TICK = Fraction(1, 1_000_000)
 
 
