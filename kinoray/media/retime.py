@@ -131,7 +131,7 @@ def _stretches(
     frames: Iterator[np.ndarray], first: Fraction, step: Fraction, count: int
 ) -> Iterator[_Stretch]:
     start, given = 0, list[np.ndarray]()
-    most = math.ceil(_STRETCH / max(step, 1))
+    most = math.ceil(_STRETCH / max(step, Fraction(1)))
     for done in range(0, count, most):
         own, position = min(most, count - done), first + done * step
         passed, start = math.floor(position) - start, math.floor(position)
