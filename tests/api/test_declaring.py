@@ -33,8 +33,9 @@ def seen(tmp_path_factory):
     shutil.copytree(
         ROOT / "clients/python/kinoray_client", folder / "kinoray_client", ignore=unused
     )
+    sources = [*folder.glob("kinoray/models/*.py"), *folder.glob("kinoray_client/**/*.py")]
     for after, text in ADDED:
-        [file] = (each for each in folder.rglob("*.py") if after in each.read_text())
+        [file] = (each for each in sources if after in each.read_text())
         file.write_text(file.read_text().replace(after, after + text))
     path = os.pathsep.join(map(str, (folder, ROOT)))
     command = [sys.executable, "-P", Path(__file__).with_name("doors.py")]
