@@ -102,7 +102,7 @@ def attend_video(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | No
         return attend(query, key, value, lengths)
     if eight_bit:
         techniques.add("int8_attention")
-    if fp8 := eight_bit and chosen.fp8_attention and _has_fp8(query):
+    if fp8 := eight_bit and chosen.fp8_attention and _has_fp8(query, chosen):
         techniques.add("fp8_attention")
     if lengths is None and not chosen.sparsity:
         return _in_8_bits(query, key, value, fp8)
@@ -139,8 +139,9 @@ def _has_8_bits(query: Tensor) -> bool:
     return True
 
 
-def _has_fp8(query: Tensor) -> bool:
-    if kernels.name_for("eight_bit", query) not in ("hopper", None):
+def _has_fp8(query: Tensor, chosen: Manner) -> bool:
+    name = kernels.name_for("sparse" if chosen.sparsity else "eight_bit", query)
+    if name != "hopper" and (name or query.is_cuda):
         _say_once("`speed.fp8_attention_after` is left out: only the Hopper kernel has it")
         return False
     return True

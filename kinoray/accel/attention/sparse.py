@@ -50,7 +50,8 @@ def attend_sparsely(
         keep = _kept_count(len(tiling.video), density)
         kernels.attend_sparsely(name, (query, key, value), tiling, keep, out, eight_bit, fp8)
         return
-    kernel = by_flex if query.is_cuda else partial(by_gathering, fp8=fp8)
+    on_cpu = partial(by_gathering, fp8=True) if fp8 else by_gathering
+    kernel: Callable[..., Tensor] = by_flex if query.is_cuda else on_cpu
     keys = tiling.order[: key.shape[1]]
     for item, own in enumerate(out):
         scored = query[item, tiling.video], key[item, keys]
