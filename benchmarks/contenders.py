@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import statistics
 import sys
 import tempfile
@@ -175,7 +176,9 @@ def _export(made: Reference, fps: float, rate: int | None, path: str) -> None:
     if made.audio is None:
         import imageio_ffmpeg  # noqa: F401 (without it, diffusers would time another codec)
 
-        export_utils.export_to_video(made.frames, path, fps)
+        # Otherwise it runs Python in a fork, which can hang on a lock of another thread.
+        with patch.dict(os.environ, IMAGEIO_FFMPEG_NO_PREVENT_SIGINT="1"):
+            export_utils.export_to_video(made.frames, path, fps)
     else:
         export_utils.encode_video(made.frames, fps, path, torch.from_numpy(made.audio), rate)
 

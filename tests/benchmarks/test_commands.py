@@ -81,6 +81,6 @@ def test_attention_times_dense_and_sparse():
 
 def test_extend_serves_a_clip_and_describes_the_longer_one(tmp_path):
     clip = encode(tmp_path / "a.mp4", quadrants(12))
-    options = "--model=tiny-ltx-2.3-distilled", "--seconds=0.5", "--shared"
+    options = "--model=tiny-ltx-2.3-distilled", "--seconds=1", "--shared"
     _, row = rows("benchmarks.extend", str(clip), *options)
-    assert "0.50 s at 24 fps, without sound" in row[1] and "1.00 s at 24 fps, with sound" in row[2]
+    assert "0.50 s at 24 fps, without sound" in row[1] and "1.50 s at 24 fps, with sound" in row[2]
