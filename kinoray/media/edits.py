@@ -1,5 +1,6 @@
 """A list of shots, laid out in whole frames of one size and rate."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from kinoray.models.inputs import VideoInfo
 from kinoray.models.request import OutputFormat, Plan
 
 MAX_FADE_SECONDS = 10
+COLLECT_EVERY = 16
+"""Shots. PyAV's filters are cycles, and hold buffers that Python's collector does not weigh."""
 
 Lazy = Callable[[], Path]
 """Fetches a file. It is called each time that the file is opened, so it need not keep it."""
@@ -112,6 +115,9 @@ def fetched(source: Source | Lazy | Plan) -> Source | Plan:
 
 @contextmanager
 def blaming(index: int, shot: Shot) -> Iterator[None]:
+    """Around any work on a shot. It names the shot in a refusal, and frees what others left."""
+    if index % COLLECT_EVERY == COLLECT_EVERY - 1:
+        gc.collect()
     try:
         yield
     except Refusal as error:
