@@ -175,7 +175,7 @@ def turbo_row(
 ) -> Row:
     """A request of the default steps. Its step is the mean over those that run and the others."""
     usual = pipeline.denoiser.spec(plan.model).defaults.num_inference_steps
-    count, (case,) = max(usual, plan.num_inference_steps), {row.case for row in rungs.values()}
+    count, case = max(usual, plan.num_inference_steps), rungs["exact"].case
     plan = plan.model_copy(update={"num_inference_steps": count})
     speed = Speed.model_validate(EXACT | FIXED_TURBO).of(plan)
     with patch.object(pipeline.denoiser, "_lossy", return_value=speed):

@@ -75,7 +75,7 @@ class Replica:
     """The three stages of one model, loaded in this process."""
 
     def __init__(self, day: Day, model: str, **speed: Any) -> None:
-        self._repeats, self.served = day.repeats, 0
+        self._repeats = day.repeats
         self.catalog = Catalog(Settings.model_validate(day.settings(model, speed)))
         self.pipeline = stages = LocalPipeline(self.catalog)
         stages.encoder.load(day.name(model))
@@ -84,7 +84,7 @@ class Replica:
 
     def job(self, **fields: Any) -> float:
         """Seconds from the prompt to the file. Planning counts, since it hashes a new LoRA."""
-        started, self.served = now(), self.served + 1
+        started = now()
         time_ours(self.pipeline, *plan_for(self.catalog, fields, None))
         return now() - started
 
@@ -130,8 +130,7 @@ def loras(day: Day) -> Rows:
 
 def sizes(day: Day) -> Rows:
     replica = day.wan
-    if not replica.served:
-        replica.job(**day.clip() | ONE_STEP)
+    replica.job(**day.clip() | ONE_STEP)
     for which, size in ("second", (640, 640)), ("third", (960, 544)):
         before = counters["stats"]["unique_graphs"]
         first, warm = replica.jobs(**day.clip(*size) | ONE_STEP)

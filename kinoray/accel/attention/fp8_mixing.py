@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kinoray.accel.attention.hopper import BLOCK
+from kinoray.accel.quant.fp8 import FP8, LARGEST
 
-FP8 = torch.float8_e4m3fn
-LARGEST, LARGEST_BITS, BITS_TO_DOUBLE = 448, 126, 8
+LARGEST_BITS, BITS_TO_DOUBLE = 126, 8
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

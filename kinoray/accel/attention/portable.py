@@ -112,7 +112,7 @@ def launch(
     kept: Tensor | None = None,
     places: Tensor | None = None,
 ) -> None:
-    """It takes the same arguments as `hopper.launch.launch`."""
+    """It takes the same arguments as `hopper.launch.launch`, except `value_scales`."""
     batch, tokens, heads, size = query.shape
     assert out.shape == query.shape and out.is_contiguous()
     count = tokens if places is None else len(places)

@@ -101,7 +101,6 @@ class _Stream:
             frames[2:] = x
         else:
             self._join(x, bias, None, norm, frames[2:])
-        del x
         self._past[causal] = frames[-2:].clone()
         padding = 0, causal.kernel_size[1] // 2, causal.kernel_size[2] // 2
         product = functional.conv3d(_channels_first(frames), causal.weight, padding=padding)
