@@ -13,7 +13,7 @@ KINDS = {
     "preparing attention": "^_arrange|^_weigh|^_choose",
     "convolutions": "fprop|conv",
     "matrix products": "gemm|nvjet|cutlass|device_kernel",
-    "norms, rotary and quantising": "^triton_|^_join|^_gelu_quantise|^_norm_and_turn",
+    "norms, rotary and quantising": "^triton_|^_join|_quantise$|^_norm_and_turn",
     "other": "",
 }
 LISTED = 30

@@ -13,7 +13,12 @@ from torch import Tensor, nn
 
 from kinoray.accel.gelu import fuse_gelu
 from kinoray.accel.layout import Layout
-from kinoray.accel.torch_private import default_cache_dir, maybe_mark_dynamic, wake_compiler
+from kinoray.accel.torch_private import (
+    default_cache_dir,
+    maybe_mark_dynamic,
+    use_narrow_rows,
+    wake_compiler,
+)
 from kinoray.config.settings import home
 
 __all__ = ["KERNELS", "RECOMPILE_LIMIT", "compile_blocks", "compiled", "varying"]
@@ -80,6 +85,7 @@ def kernel_folder() -> Path:
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     kernel_folder()
+    use_narrow_rows()
     # With `fullgraph`, a break in the graph or the limit is an error, never a quiet slow path.
     torch.compiler.config.recompile_limit = RECOMPILE_LIMIT
     return torch.compile(function, fullgraph=True)

@@ -5,6 +5,7 @@ import this module where it is called.
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -13,7 +14,6 @@ from torch import Tensor
 
 VALUES = 4096
 """For each program of `join`."""
-WARP_VALUES = 1024
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -75,15 +75,76 @@ def _gelu_quantise(
     tl.store(out + places, (y * (1 / scale)).to(tl.float8e4nv), is_channel)
 
 
-def gelu_quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+def gelu_quantise(x: Tensor, out: Tensor, scales: Tensor) -> None:
     """`fp8.quantise` of GELU's tanh form, which is within 0.0005 of its erf form."""
-    count, channels = rows.shape
-    out = torch.empty_like(rows, dtype=torch.float8_e4m3fn)
-    scales, width = rows.new_empty(count, 1, dtype=torch.float32), triton.next_power_of_2(channels)
+    count, channels = len(scales), x.shape[-1]
+    width = triton.next_power_of_2(channels)
     slope = -math.sqrt(8 / math.pi) * math.log2(math.e)
-    with torch.cuda.device_of(rows):
-        _gelu_quantise[count,](rows, out, scales, slope, channels, width, num_warps=_warps(width))
-    return out, scales
+    with torch.cuda.device_of(x):
+        _gelu_quantise[count,](x, out, scales, slope, channels, width, num_warps=8)
+
+
+@triton.jit
+def _added(
+    x: tl.tensor,
+    result: tl.tensor,
+    gate: tl.tensor,
+    total: tl.tensor,
+    places: tl.tensor,
+    at: tl.tensor,
+) -> tl.tensor:
+    values = tl.load(x + places).to(tl.float32)
+    if result is not None:
+        more = tl.load(result + places).to(tl.float32)
+        if gate is not None:
+            more *= tl.load(gate + at)
+        values += more
+        tl.store(total + places, values)
+    return values
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _add_norm_quantise(
+    x: tl.tensor,
+    result: tl.tensor,
+    gate: tl.tensor,
+    shift: tl.tensor,
+    scale: tl.tensor,
+    second: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FIRST: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    start, own = row.to(tl.int64) * WIDTH, 0
+    if second is not None:
+        own = tl.load(second + row % tokens).to(tl.int32) * WIDTH
+    i, j = tl.arange(0, FIRST), FIRST + tl.arange(0, WIDTH - FIRST)
+    u = _added(x, result, gate, total, start + i, own + i)
+    v = _added(x, result, gate, total, start + j, own + j)
+    mean = (tl.sum(u) + tl.sum(v)) / WIDTH
+    u, v = u - mean, v - mean
+    by = tl.rsqrt((tl.sum(u * u) + tl.sum(v * v)) / WIDTH + EPS)
+    u = u * (by + by * tl.load(scale + own + i)) + tl.load(shift + own + i)
+    v = v * (by + by * tl.load(scale + own + j)) + tl.load(shift + own + j)
+    unit = tl.maximum(tl.maximum(tl.max(tl.abs(u)), tl.max(tl.abs(v))), 1e-12) / 448
+    tl.store(scales + row, unit)
+    tl.store(out + start + i, (u * (1 / unit)).to(tl.float8e4nv))
+    tl.store(out + start + j, (v * (1 / unit)).to(tl.float8e4nv))
+
+
+def add_norm_quantise(given: tuple[Any, ...], eps: float, made: tuple[Tensor, ...]) -> None:
+    """The tensors are those of the kernel, in its order. `norms.add_and_norm` describes them."""
+    (batch, tokens, width), result = given[0].shape, given[1]
+    tensors = [each if each is None else each.contiguous() for each in given]
+    fixed = eps, width, triton.next_power_of_2(width) // 2
+    warps = 4 if result is not None and width > 4096 else 2
+    with torch.cuda.device_of(made[0]):
+        _add_norm_quantise[batch * tokens,](*tensors, *made, tokens, *fixed, num_warps=warps)
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -127,10 +188,4 @@ def norm_and_turn(
     rows = triton.next_power_of_2(heads)
     fixed = eps, len(weight) > size, heads, rows, size
     with torch.cuda.device_of(x):
-        _norm_and_turn[tokens, batch](
-            x, weight, cos, sin, out, out.shape[1], *fixed, num_warps=_warps(rows * size)
-        )
-
-
-def _warps(values: int) -> int:
-    return min(max(values // WARP_VALUES, 4), 16)
+        _norm_and_turn[tokens, batch](x, weight, cos, sin, out, out.shape[1], *fixed, num_warps=4)

@@ -6,13 +6,13 @@ kernel with the next layer's quantising.
 
 from typing import Any
 
-import torch
 from diffusers.models.activations import GELU
 from diffusers.models.attention import FeedForward
 from torch import Tensor, nn
 
+from kinoray.accel.operators import opaque
 from kinoray.accel.quant import fp8
-from kinoray.accel.quant.fp8 import Fp8Linear, StoredFp8Linear
+from kinoray.accel.quant.fp8 import Fp8Linear, Quantised, StoredFp8Linear
 from kinoray.accel.quant.late_fp8 import SwitchedLinear
 from kinoray.accel.torch_private import addmm_activation, recast
 
@@ -22,49 +22,34 @@ PLAIN = nn.Linear, Fp8Linear, StoredFp8Linear, SwitchedLinear
 class FusedFeedForward(FeedForward):
     def forward(self, x: Tensor) -> Tensor:
         gelu, _, last, *_ = self.net  # The others are dropouts.
-        if not _is_8_bit(last):
+        if not fp8.is_on(last):
             return last(gelu(x))
-        weight, scale = last.in_8_bits()
-        return fp8.multiply(gelu.proj(x), weight, scale, last.bias, gelu_quantise)
+        return last(Quantised(*gelu_quantise(gelu.proj(x)), x.dtype))
 
 
 class FusedGelu(GELU):
     def forward(self, x: Tensor) -> Tensor:
         layer = self.proj
-        if self.approximate == "tanh" and layer.bias is not None and not _is_8_bit(layer):
+        if self.approximate == "tanh" and layer.bias is not None and not fp8.is_on(layer):
             weight = layer.widened(x.dtype) if isinstance(layer, StoredFp8Linear) else layer.weight
             return linear_gelu(x, weight, layer.bias)
         return super().forward(x)
 
 
-def _is_8_bit(layer: Any) -> bool:
-    is_switched = isinstance(layer, SwitchedLinear | StoredFp8Linear)
-    return layer.switch.is_on if is_switched else type(layer) is Fp8Linear
-
-
-@torch.library.custom_op("kinoray::gelu_quantise", mutates_args=())
-def gelu_quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+@opaque("gelu_quantise", fp8.empty_quantised)
+def gelu_quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     from kinoray.accel import fused
 
-    return fused.gelu_quantise(rows.contiguous())
+    made = fp8.empty_quantised(x)
+    fused.gelu_quantise(x.contiguous(), *made)
+    return made
 
 
-@gelu_quantise.register_fake
-def _(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = rows.new_empty(rows.shape[0], 1, dtype=torch.float32)
-    return rows.new_empty(rows.shape, dtype=fp8.FP8), scales
-
-
-# Opaque to the compiler, which would take the operator apart again.
-@torch.library.custom_op("kinoray::linear_gelu", mutates_args=(), device_types="cuda")
+# The compiler would take this product apart again.
+@opaque("linear_gelu", lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     rows = addmm_activation(bias, x.reshape(-1, x.shape[-1]), weight.t(), use_gelu=True)
     return rows.view(*x.shape[:-1], len(weight))
-
-
-@linear_gelu.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return x.new_empty(*x.shape[:-1], len(weight))
 
 
 def fuse_gelu(block: nn.Module) -> None:

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kinoray.accel.attention import fp8_mixing, int8, kernels, sparse
 from kinoray.accel.attention.dense import attend
 from kinoray.accel.attention.tiling import Video
+from kinoray.accel.operators import opaque
 from kinoray.accel.quant.late_fp8 import Switch
 from kinoray.models.speed import SparseAttention, Speed, exact_steps
 
@@ -93,7 +93,7 @@ def _holding(value: Any) -> Iterator[None]:
 
 
 # Opaque to the compiler, so that every kind of attention shares one graph.
-@torch.library.custom_op("kinoray::attend_video", mutates_args=())
+@opaque("attend_video", lambda query, *_: query.new_empty(query.shape))
 def attend_video(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tensor:
     """`attend` among all of a video's tokens and its text, in this layer's manner."""
     chosen, techniques = _now.get()
@@ -119,11 +119,6 @@ def attend_video(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | No
         else:
             mixed[items] = _in_8_bits(*given, fp8)
     return mixed
-
-
-@attend_video.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tensor:
-    return query.new_empty(query.shape)
 
 
 def _in_8_bits(query: Tensor, key: Tensor, value: Tensor, fp8: bool) -> Tensor:

@@ -10,6 +10,8 @@ from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
+from kinoray.accel.operators import opaque
+
 PLAIN = nn.RMSNorm, RMSNorm
 
 
@@ -25,7 +27,14 @@ def norm_and_turn(
     return x if then is None else torch.cat([x, then], dim=1)
 
 
-@torch.library.custom_op("kinoray::norm_and_turn", mutates_args=())
+def _empty(
+    x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, then: Tensor | None
+) -> Tensor:
+    batch, tokens, *heads = x.shape
+    return x.new_empty(batch, tokens + (0 if then is None else then.shape[1]), *heads)
+
+
+@opaque("norm_and_turn", _empty)
 def _on_gpu(
     x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, then: Tensor | None
 ) -> Tensor:
@@ -36,13 +45,3 @@ def _on_gpu(
     if then is not None:
         out[:, x.shape[1] :] = then
     return out
-
-
-def _empty(
-    x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, then: Tensor | None
-) -> Tensor:
-    batch, tokens, *heads = x.shape
-    return x.new_empty(batch, tokens + (0 if then is None else then.shape[1]), *heads)
-
-
-_on_gpu.register_fake(_empty)

@@ -26,6 +26,39 @@ def wake_compiler() -> None:
         triton_key()
 
 
+def narrow_rows() -> Any:
+    """The compiler's choices, with four warps for a norm or a quantising over a token's channels.
+
+    Its own sixteen load only 8 bytes at a time, and take up to half as long again.
+    """
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.codegen.triton import FixedTritonConfig
+    from torch._inductor.runtime.hints import ReductionHint
+
+    walk = FixedTritonConfig({"XBLOCK": 1, "R0_BLOCK": 1024, "num_warps": 4})
+
+    class Choices(InductorChoices):
+        def triton_kernel_kwargs(self, kind: Any, features: Any, tilings: Any, given: Any) -> Any:
+            width = features.reduction_numel
+            is_wide = width.is_Integer and 1024 < width <= 8192
+            is_plain = {*given, *tilings[0]} == {"features", "tiling_scores", "x", "r0_"}
+            if is_wide and is_plain and features.get_reduction_hint() == ReductionHint.INNER:
+                return given | {"override_persistent_reduction": False, "fixed_config": walk}
+            return given
+
+        def uuid(self) -> str:
+            return repr(walk)
+
+    return Choices()
+
+
+def use_narrow_rows() -> None:
+    """For the whole process, since a thread keeps the choices of its first graph."""
+    from torch._inductor import config
+
+    config.inductor_choices_class = narrow_rows
+
+
 def recast(kind: type[nn.Module], *modules: Any) -> None:
     """Give modules a subclass's `forward`. New ones would lose their hooks and their place."""
     for module in modules:

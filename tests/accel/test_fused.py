@@ -3,16 +3,19 @@
 import os
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch import nn
 from torch.nn.functional import gelu, rms_norm, silu
 
+from kinoray.accel.quant.fp8 import Switch
 from tests.support.graph import ROOT
 
 
 def check(device):
-    for each in check_join, check_gelu, check_rotary:
+    for each in check_join, check_gelu, check_norm, check_rotary:
         each(device)
 
 
@@ -21,9 +24,39 @@ def check_gelu(device):
 
     rows = 3 * torch.randn(5, 1200, device=device)
     rows[0, :2] = torch.tensor([-1e4, 200])
-    values, scales = gelu_quantise(rows)
-    truth = gelu(rows, approximate="tanh")
-    torch.testing.assert_close(448 * scales, truth.amax(1, keepdim=True))
+    check_quantised(*gelu_quantise(rows), gelu(rows, approximate="tanh"))
+    # A row's scale shows its largest value in full precision.
+    alone = torch.linspace(-6, 6, 97, device=device)[:, None]
+    assert (448 * gelu_quantise(alone)[1] - gelu(alone).abs()).abs().max() < 0.0005
+
+
+def check_norm(device):
+    from kinoray.accel import norms
+
+    reader = nn.Identity()
+    reader.switch = Switch(is_on=True)
+    for width, affine, gated, modulated, is_text in [
+        (64, False, None, True, None),
+        (80, False, True, True, None),
+        (48, True, False, False, None),
+        (48, True, True, True, torch.arange(7, device=device)[:, None] < 2),
+    ]:
+        x, result = 2 + torch.randn(2, 2, 7, width, device=device)
+        norm = nn.LayerNorm(width, 0.1, affine, device=device).requires_grad_(False)
+        for each in norm.parameters():
+            each.normal_()
+        rows = torch.randn(1 if is_text is None else 2, 3, width, device=device).unbind(1)
+        branch = None if gated is None else norms.Branch(result, rows[2] if gated else None)
+        given = x, branch, norm, [reader], rows[:2] if modulated else None, is_text
+        total, truth = norms.add_and_norm(*given)
+        with patch.object(norms, "_has_kernel", return_value=True):
+            summed, (values, scales, _) = norms.add_and_norm(*given)
+        torch.testing.assert_close(summed, total)
+        check_quantised(values.flatten(0, 1), scales, truth.flatten(0, 1))
+
+
+def check_quantised(values, scales, truth):
+    torch.testing.assert_close(448 * scales, truth.abs().amax(1, keepdim=True))
     # Not the largest error: the interpreter halves what it rounds up to a power of two.
     excess = (values.float() * scales - truth).abs() - truth.abs() / 16 - scales / 512
     assert excess.quantile(0.95) <= 0 and values.float().isfinite().all()

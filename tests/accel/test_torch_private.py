@@ -25,6 +25,28 @@ def test_waking_the_compiler_leaves_its_keys_ready(monkeypatch):
     assert codecache.torch_key()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [128, 1536, 5120, 16384])
+def test_only_a_tokens_channels_are_walked_by_four_warps(width, monkeypatch):
+    from torch._inductor.codegen.triton import TritonScheduling
+
+    from kinoray.accel.compile import compiled
+    from kinoray.accel.quant.fp8 import quantise
+
+    def stop(self, source, *_):
+        raise GeneratorExit(source)
+
+    monkeypatch.setattr(TritonScheduling, "define_kernel", stop)
+    monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "no GPU")
+    torch.compiler.reset()
+    with (
+        torch._inductor.config.patch(cpu_backend="triton", fx_graph_cache=False),
+        pytest.raises(GeneratorExit) as source,
+    ):
+        compiled(quantise)(torch.ones(64, width))
+    assert ("'R0_BLOCK': 1024, 'num_warps': 4" in str(source.value)) == (width in (1536, 5120))
+
+
 def test_a_marked_size_gets_one_graph_for_all_lengths(compiler):
     double = torch.compile(lambda x: 2 * x, fullgraph=True)
     for length in (5, 7):

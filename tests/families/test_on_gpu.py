@@ -1,9 +1,11 @@
 """The compiled bf16 path. Run with `pytest -m cuda` on a machine with a GPU."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
-from tests.support.twins import REPRESENTATIVES, Model
+from tests.support.twins import REPRESENTATIVES, Model, picture
 
 pytestmark = pytest.mark.cuda
 
@@ -44,6 +46,25 @@ def test_compiled_steps_match_diffusers_without_waiting_or_recompiling(name, mon
         whole = model.latents(lambda step: saved.append(step.snapshot()), **fields)
         resumed = model.latents(resume=saved[1](), **fields)
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["wan-2.2-t2v-a14b", "wan-2.2-ti2v-5b", "anisora-v1", "anima"])
+def test_norms_that_quantise_lose_no_more_than_plain_8_bit_layers(name):
+    import torch
+
+    from kinoray.accel import fused
+
+    torch.compiler.reset()
+    is_per_token = "ti2v" in name  # With a picture, each token has a modulation of its own.
+
+    def frames(**speed):
+        pictures = [picture()] if is_per_token else None
+        return Model(f"tiny-{name}", speed=speed).ours(pictures=pictures).frames
+
+    exact, plain = frames(compile=False), frames(fp8=True, compile=False)
+    with patch.object(fused, "add_norm_quantise", wraps=fused.add_norm_quantise) as kernel:
+        assert error(frames(fp8=True), exact) < 1.5 * error(plain, exact)
+    assert kernel.called != is_per_token
 
 
 @pytest.mark.parametrize("name", ["wan-2.2-i2v-a14b", "wan-2.2-ti2v-5b"])

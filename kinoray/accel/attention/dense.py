@@ -1,13 +1,14 @@
 """Dense attention without a mask, on the fastest kernel that takes the tensors."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
 from kinoray.accel.attention import hopper, kernels
+from kinoray.accel.operators import opaque
+from kinoray.accel.torch_private import cudnn_attention, flash_attention
 
 __all__ = ["attend"]
 
@@ -17,10 +18,17 @@ FASTEST_FIRST = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
+FEW_QUERIES = 8192
+"""Over all heads. So few leave half of a GPU idle, unless the kernel shares out the keys too.
+FlashAttention does, and is then up to five times as fast as cuDNN."""
+
+
+def _empty(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None = None) -> Tensor:
+    return query.new_empty((*query.shape[:-1], value.shape[-1]))
 
 
 # An operator of its own is opaque to the compiler, so lengths never become guards on a graph.
-@torch.library.custom_op("kinoray::attend", mutates_args=())
+@opaque("attend", _empty)
 def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None = None) -> Tensor:
     """All tensors are [batch, tokens, heads, head size].
 
@@ -37,11 +45,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None = N
     ).contiguous()
 
 
-@attend.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None = None) -> Tensor:
-    return query.new_empty((*query.shape[:-1], value.shape[-1]))
-
-
 def _dense(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     is_long = min(query.shape[1], key.shape[1]) >= hopper.FEWEST_TOKENS
     if is_long and (name := kernels.name_for("dense", query)):
@@ -50,13 +53,13 @@ def _dense(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def by_torch(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    _settle_order(query.device)
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    with sdpa_kernel(FASTEST_FIRST, set_priority=True):
-        return scaled_dot_product_attention(query, key, value).transpose(1, 2)
-
-
-@cache
-def _settle_order(device: torch.device) -> None:
-    """Torch puts cuDNN first in its first call. Inside `sdpa_kernel`, leaving would undo that."""
-    scaled_dot_product_attention(*torch.zeros(3, 1, 1, 1, 8, device=device))
+    """The kernel is called by name. `sdpa_kernel` is slow, and changes the order for others."""
+    is_few = query.shape[1] * query.shape[2] <= FEW_QUERIES
+    given = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if query.is_cuda and query.shape[3] % 8 == 0:
+        call = SDPAParams(*given, None, 0.0, False, False)
+        if is_few and can_use_flash_attention(call):
+            return flash_attention(*given)[0].transpose(1, 2)
+        if can_use_cudnn_attention(call):
+            return cudnn_attention(*given, None, False)[0].transpose(1, 2)
+    return scaled_dot_product_attention(*given).transpose(1, 2)

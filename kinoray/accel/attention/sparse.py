@@ -55,8 +55,8 @@ def attend_sparsely(
     keys = tiling.order[: key.shape[1]]
     for item, own in enumerate(out):
         scored = query[item, tiling.video], key[item, keys]
-        kept = choose_blocks(*scored, density)
         scored = int8.rounded(*scored, BLOCK) if eight_bit else scored
+        kept = choose_blocks(*scored, density)
         _wide(own)[tiling.video] = _wide(kernel(*scored, value[item, keys], kept).contiguous())
 
 

@@ -66,7 +66,7 @@ class Patch:
         def moved(tensor: Tensor | None) -> Tensor | None:
             if tensor is None:
                 return None
-            tensor = tensor.to(device, copy=True)
+            tensor = tensor.to(device, copy=True, non_blocking=tensor.is_cpu)
             return tensor.to(dtype) if self.factors else tensor
 
         change, second = self.change, self.change.second

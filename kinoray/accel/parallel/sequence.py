@@ -40,7 +40,7 @@ def attend_split(
     if ranks.ring:
         mixed = _attend_round(ranks.ring, tensors, lengths, [sum(place) for place in places])
     else:
-        mixed = attend_video(*tensors, lengths)
+        mixed = attend_video(tensors[0], tensors[1], tensors[2], lengths)
     return (_by_tokens(ranks.ulysses, mixed, near) if ranks.ulysses else mixed).contiguous()
 
 

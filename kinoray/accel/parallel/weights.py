@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn import functional
 
 from kinoray.accel.layout import Layout
+from kinoray.accel.operators import opaque
 from kinoray.accel.parallel.mesh import Mesh, joined
 from kinoray.accel.torch_private import recast
 from kinoray.models.parallel import require_heads
@@ -63,16 +64,11 @@ def own_part(whole: Tensor, parameter: Tensor) -> Tensor:
     return distribute_tensor(whole, *place, src_data_rank=None).to_local()
 
 
-@torch.library.custom_op("kinoray::add_up", mutates_args=())
+@opaque("add_up", lambda part: part.new_empty(part.shape))
 def _add_up(part: Tensor) -> Tensor:
     group = joined().tensor
     assert group is not None
     return group.add(part)
-
-
-@_add_up.register_fake
-def _(part: Tensor) -> Tensor:
-    return part.new_empty(part.shape)
 
 
 # These compute on plain tensors. DTensor's own dispatch would cost time in each call, and would
@@ -100,6 +96,7 @@ class _Norm(nn.RMSNorm):
     """An RMS norm over all heads, of which this rank has some."""
 
     cuts = (("weight", 0),)
+    eps: float
 
     def forward(self, x: Tensor) -> Tensor:
         squares = _add_up(x.float().square().sum(dim=-1, keepdim=True))

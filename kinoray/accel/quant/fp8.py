@@ -6,10 +6,11 @@ offload can move and an adapter can replace, and a CPU can do the same arithmeti
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,15 +30,41 @@ MULTIPLE = 16
 """The kernel takes only weights whose sides are multiples of this."""
 
 
+class Quantised(NamedTuple):
+    """An input that the kernel before the layer has quantised. Give it only to one that `is_on`."""
+
+    values: Tensor
+    scales: Tensor
+    """[tokens, 1]"""
+    dtype: torch.dtype
+    """What it stands for, and so the type of the layer's result."""
+
+
+def empty_quantised(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.new_empty(x.numel() // x.shape[-1], 1, dtype=torch.float32)
+    return x.new_empty(x.shape, dtype=FP8), scales
+
+
+@dataclass
+class Switch:
+    """One for all the layers of a denoiser. A compiled block has a graph for each position."""
+
+    is_on: bool = False
+    is_usable: bool = True
+
+
+def is_on(layer: Any) -> bool:
+    """Whether a linear layer of any kind multiplies in 8 bits in this step."""
+    return hasattr(layer, "switch") and layer.switch.is_on
+
+
 class Fp8Linear(nn.Linear):
     scale: Tensor
     """[1, outputs], in float32."""
+    switch = Switch(is_on=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return multiply(x, *self.in_8_bits(), self.bias)
-
-    def in_8_bits(self) -> tuple[Tensor, Tensor]:
-        return self.weight, self.scale
+        return multiply(x, self.weight, self.scale, self.bias)
 
     def take(self, weight: Tensor) -> Tensor:
         """Keep the scales of a loaded weight, and give back its 8-bit values."""
@@ -53,14 +80,6 @@ class Fp8Linear(nn.Linear):
         weight, scale = adapted(*given, [Patch(Change("weight", delta))])
         self.weight.copy_(weight)
         self.scale.copy_(scale)
-
-
-@dataclass
-class Switch:
-    """One for all the layers of a denoiser. A compiled block has a graph for each position."""
-
-    is_on: bool = False
-    is_usable: bool = True
 
 
 class StoredFp8Linear(Fp8Linear):
@@ -82,15 +101,14 @@ class StoredFp8Linear(Fp8Linear):
 
 
 def multiply(
-    x: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    into_8_bits: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
+    x: Tensor | Quantised, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
 ) -> Tensor:
     """A linear layer's work, from an 8-bit weight and its [1, outputs] scales."""
-    rows, scale = (into_8_bits or quantise)(x.reshape(-1, weight.shape[1]))
-    if x.is_cuda:
+    if isinstance(x, Quantised):
+        shape, rows, scale = x.values.shape, x.values.view(-1, weight.shape[1]), x.scales
+    else:
+        shape, (rows, scale) = x.shape, quantise(x.reshape(-1, weight.shape[1]))
+    if rows.is_cuda:
         # cuBLAS has no kernel with a bias for a few long rows. A layer that narrows them is
         # followed by a sum, into which the compiler moves its bias.
         inside, bias = (bias, None) if weight.shape[1] <= len(weight) else (None, bias)
@@ -101,7 +119,7 @@ def multiply(
     else:
         product = functional.linear(rows.float(), weight.float()) * scale * weight_scale
     product = (product if bias is None else product + bias).to(x.dtype)
-    return product.view(*x.shape[:-1], len(weight))
+    return product.view(*shape[:-1], len(weight))
 
 
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,11 +26,8 @@ class SwitchedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not self.switch.is_on:
             return super().forward(x)
-        return fp8.multiply(x, *self.in_8_bits(), self.bias)
-
-    def in_8_bits(self) -> tuple[Tensor, Tensor]:
         weight, scale = fp8.quantise(self.weight)
-        return weight, scale.view(1, -1)
+        return fp8.multiply(x, weight, scale.view(1, -1), self.bias)
 
 
 def wire_if_wanted(

@@ -16,6 +16,7 @@ from torch.nn import functional
 from kinoray.accel.attention.dense import attend
 from kinoray.accel.compile import varying
 from kinoray.accel.layout import Layout
+from kinoray.accel.norms import Branch, Normed, add, add_and_norm, projections, widening
 from kinoray.accel.parallel import marks
 from kinoray.engine.sampling import Sampler
 from kinoray.families.anima.weights import CONDITIONER, ORIGINAL
@@ -54,25 +55,27 @@ class Block(CosmosTransformerBlock):
         def turn(tokens: Tensor) -> Tensor:
             return apply_rotary_emb(tokens, rotary, use_real_unbind_dim=-2, sequence_dim=1)
 
+        own, other = self.attn1, self.attn2
         shift, scale, gate = modulation[0]
-        normed = self.norm1.norm(x) * (1 + scale) + shift
-        key, value = _keys_and_values(self.attn1, normed)
-        mixed = marks.attend_all(turn(_queries(self.attn1, normed)), turn(key), value)
-        x = x + gate * self.attn1.to_out[0](mixed.flatten(2))
+        x, normed = add_and_norm(x, None, self.norm1.norm, projections(own), (shift, scale))
+        key, value = _keys_and_values(own, normed)
+        mixed = marks.attend_all(turn(_queries(own, normed)), turn(key), value)
+        branch = Branch(own.to_out[0](mixed.flatten(2)), gate)
 
         shift, scale, gate = modulation[1]
-        mixed = attend(_queries(self.attn2, self.norm2.norm(x) * (1 + scale) + shift), *text)
-        x = x + gate * self.attn2.to_out[0](mixed.flatten(2))
+        x, normed = add_and_norm(x, branch, self.norm2.norm, [other.to_q], (shift, scale))
+        branch = Branch(other.to_out[0](attend(_queries(other, normed), *text).flatten(2)), gate)
 
         shift, scale, gate = modulation[2]
-        return x + gate * self.ff(self.norm3.norm(x) * (1 + scale) + shift)
+        x, normed = add_and_norm(x, branch, self.norm3.norm, widening(self.ff), (shift, scale))
+        return add(x, Branch(self.ff(normed), gate))
 
 
-def _queries(attn: Any, tokens: Tensor) -> Tensor:
+def _queries(attn: Any, tokens: Normed) -> Tensor:
     return attn.norm_q(attn.to_q(tokens).unflatten(2, (attn.heads, -1)))
 
 
-def _keys_and_values(attn: Any, tokens: Tensor) -> Pair:
+def _keys_and_values(attn: Any, tokens: Normed) -> Pair:
     key, value = (to(tokens).unflatten(2, (attn.heads, -1)) for to in (attn.to_k, attn.to_v))
     return attn.norm_k(key), value
 

@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from kinoray.accel.cache import Cache
 from kinoray.accel.layout import Layout
+from kinoray.accel.norms import Branch, add, add_and_norm, projections, widening
 from kinoray.accel.parallel import marks
 
 LAYOUT = Layout(blocks=("transformer_blocks",), full_precision=("norm1.linear", "norm2.linear"))
@@ -32,21 +33,21 @@ class Block(CogVideoXBlock):
         self, x: Tensor, time: Tensor, is_text: Tensor, rotary: tuple[Tensor, Tensor]
     ) -> Tensor:
         attn: Any = self.attn1
-        normed, gate = _modulate(self.norm1, x, time, is_text)
-        query, key, value = (
-            to(normed).unflatten(2, (attn.heads, -1)) for to in (attn.to_q, attn.to_k, attn.to_v)
-        )
+        modulation, gate = _modulation(self.norm1, time)
+        x, normed = add_and_norm(x, None, self.norm1.norm, projections(attn), modulation, is_text)
+        query, key, value = (to(normed).unflatten(2, (attn.heads, -1)) for to in projections(attn))
         query = apply_rotary_emb(attn.norm_q(query), rotary, sequence_dim=1)
         key = apply_rotary_emb(attn.norm_k(key), rotary, sequence_dim=1)
-        x = x + gate * attn.to_out[0](marks.attend_all(query, key, value).flatten(2))
-        normed, gate = _modulate(self.norm2, x, time, is_text)
-        return x + gate * self.ff(normed)
+        branch = Branch(attn.to_out[0](marks.attend_all(query, key, value).flatten(2)), gate)
+        modulation, gate = _modulation(self.norm2, time)
+        x, normed = add_and_norm(x, branch, self.norm2.norm, widening(self.ff), modulation, is_text)
+        return add(x, Branch(self.ff(normed), gate), is_text)
 
 
-def _modulate(norm: Any, x: Tensor, time: Tensor, is_text: Tensor) -> tuple[Tensor, Tensor]:
-    video, text = norm.linear(norm.silu(time)).view(2, 3, -1)
-    shift, scale, gate = (torch.where(is_text, text[row], video[row]) for row in range(3))
-    return norm.norm(x) * (1 + scale) + shift, gate
+def _modulation(norm: Any, time: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """Each has a row for the video, and one for the text."""
+    shift, scale, gate = norm.linear(norm.silu(time)).view(2, 3, -1).unbind(1)
+    return (shift, scale), gate
 
 
 class Prediction:

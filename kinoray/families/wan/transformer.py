@@ -8,14 +8,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from kinoray.accel.attention.dense import attend
 from kinoray.accel.cache import Cache
 from kinoray.accel.compile import varying
 from kinoray.accel.layout import Layout
+from kinoray.accel.norms import Branch, add, add_and_norm, projections, widening
 from kinoray.accel.parallel import marks
 from kinoray.accel.rotary import norm_and_turn
+from kinoray.accel.torch_private import recast
 from kinoray.families.wan.weights import ORIGINAL
 
 
@@ -55,6 +58,23 @@ def prepare(network: Any) -> None:
     for block in LAYOUT.each_block(network):
         block.attn1.set_processor(SelfAttention())
         block.attn2.set_processor(CrossAttention())
+    recast(Block, *network.blocks)
+
+
+class Block(WanTransformerBlock):
+    """The stock block's arithmetic, in which modulation and gates have 32 bits."""
+
+    def forward(
+        self, x: Tensor, context: Context, time: Tensor, rotary: tuple[Tensor, Tensor]
+    ) -> Tensor:
+        """`time` is [1, 6, width], or [1, tokens, 6, width]."""
+        rows = (self.scale_shift_table + time.float()).unbind(-2)
+        x, normed = add_and_norm(x, None, self.norm1, projections(self.attn1), (rows[0], rows[1]))
+        branch = Branch(self.attn1(normed, None, None, rotary), rows[2])
+        x, normed = add_and_norm(x, branch, self.norm2, [self.attn2.to_q])
+        branch = Branch(self.attn2(normed, context, None, None))
+        x, normed = add_and_norm(x, branch, self.norm3, widening(self.ffn), (rows[3], rows[4]))
+        return add(x, Branch(self.ffn(normed), rows[5]))
 
 
 def _heads(attn: Any, tokens: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ import math
 import os
 import subprocess
 import sys
+from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -102,7 +104,7 @@ def test_it_keeps_to_the_chosen_blocks_and_puts_each_token_back(draw, start, tex
     def furthest(eight_bit, fp8=False):
         out, errors = query.new_full(query.shape, torch.nan), []
         sparse.attend_sparsely(query, key, value, video, 0.3, out, eight_bit, fp8)
-        for item, kept in enumerate(chosen(query, key, tiling)):
+        for item, kept in enumerate(chosen(query, key, tiling, eight_bit)):
             truth = dense(query[item], key[item], value[item])
             tiled = query[item, tiling.video], key[item, order], value[item, order]
             truth[tiling.video] = dense(*tiled, kept)
@@ -114,12 +116,16 @@ def test_it_keeps_to_the_chosen_blocks_and_puts_each_token_back(draw, start, tex
     assert furthest(False) < 0.005
 
 
-def chosen(query, key, tiling):
+def chosen(query, key, tiling, eight_bit=False):
     from kinoray.accel.attention.hopper.choice import choose_blocks
+    from kinoray.accel.attention.hopper.keys import arrange
 
     blocks = len(tiling.video) // sparse.BLOCK
     keep = math.ceil(0.3 * blocks)
-    return choose_blocks(query[:, tiling.samples], key, tiling.order, blocks, keep)
+    order, scales = tiling.order, None
+    if eight_bit:
+        order, (key, scales) = None, arrange(key, order, eight_bit)
+    return choose_blocks(query[:, tiling.samples], key, order, blocks, keep, scales)
 
 
 def check_the_triton_kernels(device, dtype):
@@ -133,8 +139,15 @@ def check_the_triton_kernels(device, dtype):
     tiled = query[:, tiling.video].float(), key[:, tiling.order].float()
     expected = [sparse.choose_blocks(*item, 0.3).tolist() for item in zip(*tiled, strict=True)]
     assert chosen(query, key, tiling).tolist() == expected
-    for alike in 0, torch.nan:  # However the blocks tie, the kernel must get real ones.
-        assert (chosen(query * alike, key, tiling).cpu() == torch.tensor([0, 1, 2, 10, 11])).all()
+    centred = (key - int8.centre_of(key))[:, tiling.order]
+    with patch.object(int8, "centre_of", return_value=0):
+        rounded = zip(*int8.rounded(tiled[0], centred, sparse.BLOCK), strict=True)
+    expected = [sparse.choose_blocks(*item, 0.3).tolist() for item in rounded]
+    assert chosen(query, key, tiling, eight_bit=True).tolist() == expected
+    # However the blocks tie, the kernel must get real ones.
+    for alike, eight_bit in product([0, torch.nan], [False, True]):
+        kept = chosen(query * alike, key, tiling, eight_bit)
+        assert (kept.cpu() == torch.tensor([0, 1, 2, 10, 11])).all()
 
     assert arrange(key, tiling.order, False)[0].equal(key[:, tiling.order])
     for order in None, tiling.order:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from kinoray.accel.attention.dense import attend, by_torch
 from kinoray.accel.attention.kernels import Kernels
 from kinoray.errors import LoadError
 from kinoray.models.speed import Speed
+from tests.accel.attention.test_hopper import chosen
 from tests.accel.attention.test_sparse import dense
 from tests.support.graph import ROOT
 from tests.support.memory import error
@@ -132,9 +134,11 @@ def check_the_portable_kernel(device, dtype, rounding):
 
     video, given = sparse.Video((3, 10, 20), 30), draw(64, 630, 630, 630)
     expected, tiling = torch.empty(given[0].shape), sparse.tiling_of(video, 630, given[0].device)
-    sparse.attend_sparsely(*(each.float().cpu() for each in given), video, 0.3, expected)
-    assert worst(expected.to(device), *given) > 0.3
     for eight_bit, allowed in (False, rounding), (True, 0.02):
+        kept = chosen(*given[:2], tiling, eight_bit).long().cpu()  # Rounding can settle a near tie.
+        with patch.object(sparse, "choose_blocks", side_effect=list(kept)):
+            sparse.attend_sparsely(*(each.float().cpu() for each in given), video, 0.3, expected)
+        assert worst(expected.to(device), *given) > 0.3
         out = given[0].new_full(given[0].shape, torch.nan)
         kernels.attend_sparsely("triton", given, tiling, 2, out, eight_bit)
         assert error(out[:, tiling.video].float().cpu(), expected[:, tiling.video.cpu()]) < allowed

@@ -43,8 +43,8 @@ def attend_sparsely(
     query, key, value = map(_aligned, given)
     with torch.cuda.device_of(query):
         samples, blocks = query[:, tiling.samples], len(tiling.video) // BLOCK
-        kept = choice.choose_blocks(samples, key, tiling.order, blocks, keep)
         key, scales = keys.arrange(key, tiling.order, eight_bit, fp8)
+        kept = choice.choose_blocks(samples, key, None, blocks, keep, scales)
         value, *value_scales = (
             values.arrange(value, tiling.order)
             if fp8

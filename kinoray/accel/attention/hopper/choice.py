@@ -9,38 +9,52 @@ from torch import Tensor
 
 from kinoray.accel.attention.hopper import BLOCK
 
+ROWS, RUN = 64, 32
+"""The samples, and the blocks of keys, of one program of `_weigh`."""
 
-@triton.jit
+
+@triton.jit(do_not_specialize=["count", "blocks", "scale_stride"])
 def _weigh(
     samples: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
+    blocks: tl.tensor,
+    scale_stride: tl.tensor,
     batch_stride: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
     SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    """For one block of keys: the base-2 logarithm of the weight that each sample gives it."""
-    block, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    item, channels = tl.program_id(2).to(tl.int64), tl.arange(0, SIZE)
-    tokens = tl.load(order + block * BLOCK + tl.arange(0, BLOCK))[:, None]
-    key = tl.load(
-        keys + item * batch_stride + tokens * token_stride + head * head_stride + channels
-    )
-    samples += item * count * heads * SIZE
-    out += ((item * heads + head) * tl.num_programs(0) + block) * count
-    for first in range(0, count, ROWS):
-        rows = first + tl.arange(0, ROWS)
-        places = (rows[:, None] * heads + head) * SIZE + channels
-        scores = tl.dot(tl.load(samples + places, rows[:, None] < count, 0), key.T)
-        highest = tl.max(scores, 1) * SCALE
-        total = tl.sum(tl.exp2(scores * SCALE - highest[:, None]), 1)
-        tl.store(out + rows, highest + tl.log2(total), rows < count)
+    """The base-2 logarithm of the weight that each sample gives to each block of keys."""
+    first, own = tl.program_id(1) * RUN, tl.program_id(2).to(tl.int64)
+    rows, channels = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, SIZE)
+    item, head = own // HEADS, own % HEADS
+    samples += ((item * count + rows[:, None]) * HEADS + head) * SIZE + channels
+    query, factor = tl.load(samples, rows[:, None] < count, 0), tl.full((ROWS,), SCALE, tl.float32)
+    if scales is not None:
+        unit = tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 1), 1e-12) / 127
+        query, factor = tl.floor(query * (1 / unit)[:, None] + 0.5).to(tl.int8), factor * unit
+    keys += item * batch_stride + head * head_stride
+    for block in range(first, tl.minimum(first + RUN, blocks)):
+        tokens, by = block * BLOCK + tl.arange(0, BLOCK), factor
+        if order is not None:
+            tokens = tl.load(order + tokens)
+        if scales is not None:
+            by = factor * tl.load(scales + own * scale_stride + block)
+        scores = tl.dot(query, tl.load(keys + tokens[:, None] * token_stride + channels).T)
+        highest = tl.max(scores, 1).to(tl.float32) * by
+        total = tl.sum(tl.exp2(scores.to(tl.float32) * by[:, None] - highest[:, None]), 1)
+        tl.store(
+            out + (own * blocks + block) * count + rows, highest + tl.log2(total), rows < count
+        )
 
 
 @triton.jit(do_not_specialize=["blocks", "keep", "rest"])
@@ -74,18 +88,28 @@ def _choose(
         tl.store(kept + keep + index, blocks + index)
 
 
-def choose_blocks(samples: Tensor, key: Tensor, order: Tensor, blocks: int, keep: int) -> Tensor:
+def choose_blocks(
+    samples: Tensor,
+    key: Tensor,
+    order: Tensor | None,
+    blocks: int,
+    keep: int,
+    scales: Tensor | None = None,
+) -> Tensor:
     """[batch, heads, blocks of queries, kept blocks], among the keys as `order` has them.
 
     `samples` is [batch, blocks of queries, queries, heads, head size]. Of the first `blocks` blocks
-    of keys, `keep` are kept, and so are all after them.
+    of keys, `keep` are kept, and so are all after them. With `scales`, the keys are in 8 bits, as
+    `keys.arrange` leaves them.
     """
     batch, query_blocks, per_block, heads, size = samples.shape
     count, rest = query_blocks * per_block, math.ceil(key.shape[1] / BLOCK) - blocks
     logs = key.new_empty((batch, heads, blocks, count), dtype=torch.float32)
     kept = key.new_empty((batch, heads, query_blocks, keep + rest), dtype=torch.int32)
-    given = samples.contiguous(), key, order, logs, count, *key.stride()[:3]
-    _weigh[blocks, heads, batch](*given, math.log2(math.e) / math.sqrt(size), size, BLOCK, 64)
+    given = samples.contiguous(), key, order, scales, logs, count, blocks, blocks + rest
+    fixed = math.log2(math.e) / math.sqrt(size), heads, size, BLOCK, ROWS, RUN
+    grid = triton.cdiv(count, ROWS), triton.cdiv(blocks, RUN), batch * heads
+    _weigh[grid](*given, *key.stride()[:3], *fixed)
     sizes = blocks, keep, rest, per_block, triton.next_power_of_2(blocks)
     _choose[query_blocks, batch * heads](logs, kept, *sizes, num_warps=1)
     return kept

@@ -13,7 +13,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-from kinoray.accel.attention.hopper import BLOCK
+from kinoray.accel.attention.hopper import BLOCK, ONES
 from kinoray.accel.compile import kernel_folder
 
 SHARED_BYTES = 227 * 1024
@@ -42,7 +42,7 @@ class Variant:
 
     @property
     def stages(self) -> int:
-        value_row = self.size + 8 if self.fp8 else 2 * self.size
+        value_row = self.size + ONES if self.fp8 else 2 * self.size
         return min(SHARED_BYTES // (BLOCK * (self.size * (2 - self.eight_bit) + value_row)), 6)
 
 
@@ -80,7 +80,7 @@ def launch(
     memory = ctypes.create_string_buffer(2 * ctypes.sizeof(_Arguments))
     given = _Arguments.from_buffer(memory, -ctypes.addressof(memory) % 128)
     _describe(given.keys, key, BLOCK // variant.cluster)
-    _describe(given.values, value, size + 8 if variant.fp8 else BLOCK // variant.cluster)
+    _describe(given.values, value, size + ONES if variant.fp8 else BLOCK // variant.cluster)
     tensors = query, out, key_scales, value_scales, kept, places
     given.pointers = tuple(None if each is None else each.data_ptr() for each in tensors)
     given.strides = query.stride()[:3]

@@ -7,9 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kinoray.accel.attention.hopper import BLOCK
-
-ONES = 8
+from kinoray.accel.attention.hopper import BLOCK, ONES
 
 
 @triton.jit(do_not_specialize=["count"])
