@@ -214,6 +214,7 @@ def from_files(day: Day) -> Rows:
 
 def _from_zero(day: Day, models: dict[str, Any]) -> str:
     kernel_folder()  # The server's replicas inherit it, and find what this job compiles.
+    os.environ.setdefault("CUDA_CACHE_PATH", str(Path.home() / ".nv/ComputeCache"))
     replica = Replica(day, DISTILLED)
     replica.job()
     plan, _ = plan_for(replica.catalog, {}, None)

@@ -1,7 +1,6 @@
 """The API, and a runner that takes stored jobs through the stages."""
 
 import asyncio
-import gc
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.cluster import Cluster
 from deployments.listener import Listener
+from deployments.process import COLLECT_AFTER as COLLECT_AFTER
 from deployments.process import prepare_process
 from deployments.reports import identity
 from kinoray.config.settings import Settings
@@ -20,8 +20,6 @@ from kinoray.serving.placement import Node, Pool
 
 SWITCH_SECONDS = 0.0005
 """A thread's wait for a busy interpreter after each database call. Python's own is 5 ms."""
-COLLECT_AFTER = 10_000
-"""New objects. At Python's 700, open requests grow old and bring on full collections of 50 ms."""
 
 
 @serve.deployment
@@ -36,7 +34,6 @@ class Ingress:
     ) -> None:
         prepare_process()
         sys.setswitchinterval(SWITCH_SECONDS)
-        gc.set_threshold(COLLECT_AFTER)
         self._service = service = IngressService(settings)
         cluster = Cluster(settings, pools, planned, handles, service.store)
         # First, so that a replica which cannot have the port claims no job.

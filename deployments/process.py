@@ -1,5 +1,6 @@
 """What every replica does to its own process first."""
 
+import gc
 import logging
 
 import ray
@@ -7,8 +8,14 @@ import ray
 from deployments.listener import LOOPBACK
 from deployments.ray_private import bind_replica_to
 
+COLLECT_AFTER = 10_000
+"""New objects. At Python's 700, full collections take a second of a stage's start, and hold up the
+ingress for 50 ms at a time."""
+
 
 def prepare_process() -> None:
+    gc.set_threshold(COLLECT_AFTER)
+
     # Serve's handlers add the replica's name, and write the files that Ray collects.
     ours, serves = logging.getLogger("kinoray"), logging.getLogger("ray.serve")
     ours.handlers, ours.propagate = serves.handlers, False

@@ -12,7 +12,7 @@ import ray
 
 from deployments.process import prepare_process
 from deployments.reports import gpu_index, identity
-from kinoray.config.settings import Settings
+from kinoray.config.settings import Settings, home
 from kinoray.errors import LoadError, SettingsError
 from kinoray.jobs.calls import Event, Interrupted, StageCall
 from kinoray.jobs.teams.replicas import Beacon
@@ -106,6 +106,9 @@ def prepare_torch(pool: Pool) -> int:
     if not pool.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.nice(10)  # so that the ingress still answers while this takes every core
+    # cuDNN builds its kernels as it needs them. CUDA reads this once, and defaults to `HOME`.
+    kernels = os.environ.get("TORCHINDUCTOR_CACHE_DIR", home() / "kernels")
+    os.environ.setdefault("CUDA_CACHE_PATH", f"{kernels}/cuda")
     use_plain_bars()
     import torch
 

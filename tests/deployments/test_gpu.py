@@ -1,5 +1,8 @@
 """What a process does when torch cannot use its GPU, and how Serve is asked for several GPUs."""
 
+import os
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -32,6 +35,26 @@ def test_a_replica_refuses_a_gpu_that_torch_cannot_see(build, monkeypatch, cuda,
     _, pools, *_ = build([1], models=["demo"], stages={"encoder": {"threads": 1}})
     with pytest.raises(SettingsError, match=f"given a GPU that torch cannot use.*{said}"):
         prepare_torch(pools[0])
+
+
+@pytest.mark.parametrize(
+    ("given", "folder"),
+    [
+        ({}, "/volume/kernels/cuda"),
+        ({"TORCHINDUCTOR_CACHE_DIR": "/shared"}, "/shared/cuda"),
+        ({"CUDA_CACHE_PATH": "/own"}, "/own"),
+    ],
+)
+def test_what_cuda_builds_is_kept_with_the_other_kernels(build, monkeypatch, given, folder):
+    _, pools, *_ = build([1], models=["demo"], stages={"encoder": {"threads": 1}})
+    seen = []
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    monkeypatch.setattr(
+        "kinoray.loading.loader.require_gpu", lambda: seen.append(os.environ["CUDA_CACHE_PATH"])
+    )
+    with patch.dict(os.environ, {"KINORAY_HOME": "/volume"} | given, clear=True):
+        prepare_torch(pools[0])
+    assert seen == [folder]
 
 
 @pytest.mark.parametrize(("visible", "warned"), [("0", True), ("", False)])
