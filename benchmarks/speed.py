@@ -311,6 +311,9 @@ def main(
     add: Annotated[
         list[str] | None, typer.Option(help="A row with one more `speed` option, as NAME=VALUE")
     ] = None,
+    speed: Annotated[
+        list[str] | None, typer.Option(help="A `speed` option of all our rows, as NAME=VALUE")
+    ] = None,
     backlog: Annotated[int, typer.Option(help="Also serve this many jobs, as the last row")] = 0,
     http: Annotated[bool, typer.Option(help="Also through `serve run` and HTTP")] = False,
     gpus: Annotated[
@@ -330,14 +333,14 @@ def main(
         list[str] | None, typer.Option(help="A field of every request, as NAME=VALUE")
     ] = None,
 ) -> None:
-    def models_with(speed: dict[str, Any]) -> dict[str, Any]:
-        entry = {"speed": speed} | ({} if published else {"twin": "full"})
+    def models_with(own: dict[str, Any]) -> dict[str, Any]:
+        entry = {"speed": named(speed) | own} | ({} if published else {"twin": "full"})
         return {case.split(":")[0]: entry for case in cases}
 
     if (turbo or whole_turbo) and not fast:
         raise typer.BadParameter("`turbo` needs the rows of `fast`")
     groups = ladder(eager, fast, add or [])
-    rungs = {name: models_with(speed) for group in groups for name, speed in group.items()}
+    rungs = {name: models_with(own) for group in groups for name, own in group.items()}
     catalogs = {name: Catalog(Settings.model_validate({"models": m})) for name, m in rungs.items()}
     models, catalog = rungs["exact"], catalogs["exact"]
     planned = {case: plan_of(catalog, case, picture, named(field)) for case in cases}

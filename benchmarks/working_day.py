@@ -174,6 +174,7 @@ def weights(day: Day) -> Rows:
     reads = load, lambda: _read_bare(file, stage.device)
     rounds = [list(map(rate, reads)) for _ in range(day.repeats)]
     ours, bare = map(statistics.median, zip(*rounds, strict=True))
+    file.unlink()
     figure = f"{ours:.2f} GB/s, {ours / bare:.0%} of a bare reader's {bare:.2f}"
     yield "Weights from the page cache to the GPU", figure, "80%"
 

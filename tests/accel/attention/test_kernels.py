@@ -206,16 +206,23 @@ def test_the_hopper_kernel_is_built_once_for_all_processes(monkeypatch, tmp_path
 
 @pytest.mark.cuda
 def test_our_order_of_torchs_kernels_leaves_that_of_other_callers_as_it_would_be():
-    def order_after(call):
+    def order_after(first):
         code = (
             f"from {__name__} import *; x = torch.ones(3, 1, 8, 1, 64).cuda().bfloat16(); "
-            f"{call}(*x); print(torch._C._get_sdp_priority_order()[:4])"
+            f"{first}; torch.nn.functional.scaled_dot_product_attention(*x); "
+            "print(torch._C._get_sdp_priority_order()[:4])"
         )
         return subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)
 
-    assert order_after("by_torch") == order_after(
-        "torch.nn.functional.scaled_dot_product_attention"
-    )
+    assert order_after("by_torch(*x)") == order_after("pass")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("queries", "size"), [(60, 128), (3000, 128), (60, 20), (60, 512)])
+def test_each_of_torchs_kernels_is_dense_attention(queries, size):
+    query, key, value = (torch.randn(2, n, 3, size).cuda().bfloat16() for n in (queries, 999, 999))
+    for mixed, *given in zip(by_torch(query, key, value), query, key, value, strict=True):
+        assert error(mixed.float(), dense(*given)) < 0.005
 
 
 @pytest.mark.cuda
