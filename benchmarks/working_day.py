@@ -7,6 +7,7 @@ Name some parts to run only those. Rows are printed as they come. See docs/perfo
 """
 
 import os
+import re
 import shutil
 import statistics
 from collections.abc import Callable, Iterator
@@ -119,6 +120,7 @@ def loras(day: Day) -> Rows:
     for what, lora, target in (
         ("the replica's first LoRA", first, "+1 s"),
         ("another LoRA than the last", other, "+0.5 s"),
+        ("a LoRA that the replica has had before", first, "+0.5 s"),
         ("none after a LoRA", [], "+0.5 s"),
     ):
         seconds = replica.job(**day.clip(), lora=lora)
@@ -195,8 +197,9 @@ def _read_bare(file: Path, device: torch.device) -> None:
 
 
 def from_zero(day: Day) -> Rows:
-    figure = _from_zero(day, day.settings(DISTILLED, {})["models"])
+    figure, calls = _from_zero(day, day.settings(DISTILLED, {})["models"])
     yield f"`{DISTILLED}` from zero replicas to its first video", figure, "20 s"
+    yield "Its calls, once the replicas have started", calls, ""
 
 
 def from_files(day: Day) -> Rows:
@@ -210,10 +213,13 @@ def from_files(day: Day) -> Rows:
         save_file({name: each.to("cpu", loader.dtype) for name, each in drawn}, file)
         listing.unlink()
     models = {spec.name: {"weights": str(folder), "speed": EXACT | day.speed}}
-    yield "The same from real files in the page cache", _from_zero(day, models), ""
+    figure, calls = _from_zero(day, models)
+    shutil.rmtree(folder)
+    yield "The same from real files in the page cache", figure, ""
+    yield "Its calls, once the replicas have started", calls, ""
 
 
-def _from_zero(day: Day, models: dict[str, Any]) -> str:
+def _from_zero(day: Day, models: dict[str, Any]) -> tuple[str, str]:
     kernel_folder()  # The server's replicas inherit it, and find what this job compiles.
     os.environ.setdefault("CUDA_CACHE_PATH", str(Path.home() / ".nv/ComputeCache"))
     replica = Replica(day, DISTILLED)
@@ -226,7 +232,9 @@ def _from_zero(day: Day, models: dict[str, Any]) -> str:
     (graph.home / "twins").symlink_to(home() / "twins")  # Writing them is no part of a start.
     with graph:
         times = [service.time_request(graph.url, plan, [], graph.folder).request for _ in range(2)]
-    return "{:.1f} s, and then {:.2f} s".format(*times)
+    calls = re.findall(r"(job_\w+): (\w+ \w+) took ([\d.]+ s)", graph.log)
+    first = [f"{call} {seconds}" for job, call, seconds in calls if job == calls[0][0]]
+    return "{:.1f} s, and then {:.2f} s".format(*times), ", ".join(first)
 
 
 def two_stages(day: Day) -> Rows:
@@ -239,9 +247,10 @@ def two_stages(day: Day) -> Rows:
         yield f"LTX-2 in two stages, with `offload: {offload}`", figure, target
 
 
+# `two_stages` comes last, because torch keeps the host memory that offload has pinned.
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (loras, sizes, clips, first_job, weights, from_zero, two_stages, from_files)
+    for part in (loras, sizes, clips, first_job, weights, from_zero, from_files, two_stages)
 }
 ON_ONE_REPLICA = "loras", "sizes", "clips"
 

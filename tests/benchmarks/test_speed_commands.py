@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_working_day_reports_every_row():
     _, *found = rows("benchmarks.working_day", "--tiny", "--repeats=1")
-    assert len(found) == 16 and all(any(map(str.isdigit, row[1])) for row in found)
+    assert len(found) == 19 and all(any(map(str.isdigit, row[1])) for row in found)
 
 
 def test_speed_times_turbo_beside_diffusers_with_as_many_steps_skipped():
