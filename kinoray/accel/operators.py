@@ -13,8 +13,8 @@ _LIBRARY = torch.library.Library("kinoray", "FRAGMENT")
 def opaque(name: str, shaped: Callable[..., Any]) -> Callable[[Function], Function]:
     """The function must leave its arguments alone, and return new tensors like those of `shaped`.
 
-    `torch.library.custom_op` checks that in every call, and prepares for gradients. Where launching
-    limits a step, as on LTX-2, that is a fifth of its time.
+    `torch.library.custom_op` checks that in every call, and prepares for gradients. That costs
+    too much where launching limits a step, as on LTX-2.
     """
 
     def define(function: Function) -> Function:
