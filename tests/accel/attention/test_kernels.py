@@ -134,9 +134,10 @@ def check_the_portable_kernel(device, dtype, rounding):
 
     video, given = sparse.Video((3, 10, 20), 30), draw(64, 630, 630, 630)
     expected, tiling = torch.empty(given[0].shape), sparse.tiling_of(video, 630, given[0].device)
+    kept = chosen(*given[:2], tiling, eight_bit=True).long().cpu()  # Rounding can settle a tie.
+    choices = {False: sparse.choose_blocks, True: list(kept)}
     for eight_bit, allowed in (False, rounding), (True, 0.02):
-        kept = chosen(*given[:2], tiling, eight_bit).long().cpu()  # Rounding can settle a near tie.
-        with patch.object(sparse, "choose_blocks", side_effect=list(kept)):
+        with patch.object(sparse, "choose_blocks", side_effect=choices[eight_bit]):
             sparse.attend_sparsely(*(each.float().cpu() for each in given), video, 0.3, expected)
         assert worst(expected.to(device), *given) > 0.3
         out = given[0].new_full(given[0].shape, torch.nan)
