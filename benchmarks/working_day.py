@@ -197,9 +197,8 @@ def _read_bare(file: Path, device: torch.device) -> None:
 
 
 def from_zero(day: Day) -> Rows:
-    figure, calls = _from_zero(day, day.settings(DISTILLED, {})["models"])
-    yield f"`{DISTILLED}` from zero replicas to its first video", figure, "20 s"
-    yield "Its calls, once the replicas have started", calls, ""
+    what = f"`{DISTILLED}` from zero replicas to its first video"
+    yield from _from_zero(day, day.settings(DISTILLED, {})["models"], what, "20 s")
 
 
 def from_files(day: Day) -> Rows:
@@ -213,13 +212,11 @@ def from_files(day: Day) -> Rows:
         save_file({name: each.to("cpu", loader.dtype) for name, each in drawn}, file)
         listing.unlink()
     models = {spec.name: {"weights": str(folder), "speed": EXACT | day.speed}}
-    figure, calls = _from_zero(day, models)
+    yield from _from_zero(day, models, "The same from real files in the page cache", "")
     shutil.rmtree(folder)
-    yield "The same from real files in the page cache", figure, ""
-    yield "Its calls, once the replicas have started", calls, ""
 
 
-def _from_zero(day: Day, models: dict[str, Any]) -> tuple[str, str]:
+def _from_zero(day: Day, models: dict[str, Any], what: str, target: str) -> Rows:
     kernel_folder()  # The server's replicas inherit it, and find what this job compiles.
     os.environ.setdefault("CUDA_CACHE_PATH", str(Path.home() / ".nv/ComputeCache"))
     replica = Replica(day, DISTILLED)
@@ -234,7 +231,8 @@ def _from_zero(day: Day, models: dict[str, Any]) -> tuple[str, str]:
         times = [service.time_request(graph.url, plan, [], graph.folder).request for _ in range(2)]
     calls = re.findall(r"(job_\w+): (\w+ \w+) took ([\d.]+ s)", graph.log)
     first = [f"{call} {seconds}" for job, call, seconds in calls if job == calls[0][0]]
-    return "{:.1f} s, and then {:.2f} s".format(*times), ", ".join(first)
+    yield what, "{:.1f} s, and then {:.2f} s".format(*times), target
+    yield "Its calls, once the replicas have started", ", ".join(first), ""
 
 
 def two_stages(day: Day) -> Rows:

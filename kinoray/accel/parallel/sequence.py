@@ -11,6 +11,7 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 
 from kinoray.accel.attention.dense import attend
 from kinoray.accel.lossy import attend_video
+from kinoray.accel.operators import opaque
 from kinoray.accel.parallel.mesh import Group, joined
 from kinoray.accel.torch_private import cpu_attention, cudnn_attention, flash_attention
 
@@ -19,7 +20,7 @@ Partial = tuple[Tensor, Tensor]
 
 
 # Opaque to the compiler, so that the collectives and the ranks' counts stay out of its graphs.
-@torch.library.custom_op("kinoray::attend_split", mutates_args=())
+@opaque("attend_split", lambda query, *_: query.new_empty(query.shape))
 def attend_split(
     query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None, whole_query: bool
 ) -> Tensor:
@@ -42,13 +43,6 @@ def attend_split(
     else:
         mixed = attend_video(tensors[0], tensors[1], tensors[2], lengths)
     return (_by_tokens(ranks.ulysses, mixed, near) if ranks.ulysses else mixed).contiguous()
-
-
-@attend_split.register_fake
-def _(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None, whole_query: bool
-) -> Tensor:
-    return query.new_empty(query.shape)
 
 
 def _by_heads(group: Group, tensors: list[Tensor], counts: list[int]) -> list[Tensor]:

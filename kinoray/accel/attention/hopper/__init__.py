@@ -13,7 +13,7 @@ ONES = 8
 """Rows of ones beside each block of FP8 values, by which their product also sums the weights."""
 HEAD_SIZES = 64, 128
 FEWEST_TOKENS = 4096
-"""Dense attention among fewer is left to cuDNN."""
+"""Dense attention among fewer is left to torch's kernels."""
 
 
 def takes(query: Tensor) -> bool:
