@@ -116,6 +116,7 @@ def _add_norm_quantise(
     scales: tl.tensor,
     tokens: tl.tensor,
     EPS: tl.constexpr,
+    CENTRED: tl.constexpr,
     WIDTH: tl.constexpr,
     FIRST: tl.constexpr,
 ) -> None:
@@ -126,22 +127,28 @@ def _add_norm_quantise(
     i, j = tl.arange(0, FIRST), FIRST + tl.arange(0, WIDTH - FIRST)
     u = _added(x, result, gate, total, start + i, own + i)
     v = _added(x, result, gate, total, start + j, own + j)
-    mean = (tl.sum(u) + tl.sum(v)) / WIDTH
-    u, v = u - mean, v - mean
+    if CENTRED:
+        mean = (tl.sum(u) + tl.sum(v)) / WIDTH
+        u, v = u - mean, v - mean
     by = tl.rsqrt((tl.sum(u * u) + tl.sum(v * v)) / WIDTH + EPS)
-    u = u * (by + by * tl.load(scale + own + i)) + tl.load(shift + own + i)
-    v = v * (by + by * tl.load(scale + own + j)) + tl.load(shift + own + j)
+    if scale is None:
+        u, v = u * by, v * by
+    else:
+        u = u * (by + by * tl.load(scale + own + i)) + tl.load(shift + own + i)
+        v = v * (by + by * tl.load(scale + own + j)) + tl.load(shift + own + j)
     unit = tl.maximum(tl.maximum(tl.max(tl.abs(u)), tl.max(tl.abs(v))), 1e-12) / 448
     tl.store(scales + row, unit)
     tl.store(out + start + i, (u * (1 / unit)).to(tl.float8e4nv))
     tl.store(out + start + j, (v * (1 / unit)).to(tl.float8e4nv))
 
 
-def add_norm_quantise(given: tuple[Any, ...], eps: float, made: tuple[Tensor, ...]) -> None:
+def add_norm_quantise(
+    given: tuple[Any, ...], eps: float, made: tuple[Tensor, ...], centred: bool = True
+) -> None:
     """The tensors are those of the kernel, in its order. `norms.add_and_norm` describes them."""
     (batch, tokens, width), result = given[0].shape, given[1]
     tensors = [each if each is None else each.contiguous() for each in given]
-    fixed = eps, width, triton.next_power_of_2(width) // 2
+    fixed = eps, centred, width, triton.next_power_of_2(width) // 2
     warps = 4 if result is not None and width > 4096 else 2
     with torch.cuda.device_of(made[0]):
         _add_norm_quantise[batch * tokens,](*tensors, *made, tokens, *fixed, num_warps=warps)
@@ -189,3 +196,45 @@ def norm_and_turn(
     fixed = eps, len(weight) > size, heads, rows, size
     with torch.cuda.device_of(x):
         _norm_and_turn[tokens, batch](x, weight, cos, sin, out, out.shape[1], *fixed, num_warps=4)
+
+
+@triton.jit(do_not_specialize=["batch", "tokens"])
+def _norm_and_turn_halves(
+    x: tl.tensor,
+    weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    EPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    # A token's items run together, so that its tables, as large as itself, are fetched once.
+    token, item = (tl.program_id(0) // batch).to(tl.int64), tl.program_id(0) % batch
+    heads, channels = tl.arange(0, ROWS)[:, None], tl.arange(0, HALF)[None, :]
+    places, is_head = heads * 2 * HALF + channels, heads < HEADS
+    own = (item.to(tl.int64) * tokens + token) * HEADS * 2 * HALF + places
+    angles = (token * HEADS + heads) * HALF + channels
+    u = tl.load(x + own, is_head, 0).to(tl.float32)
+    v = tl.load(x + own + HALF, is_head, 0).to(tl.float32)
+    c, s = tl.load(cos + angles, is_head, 0), tl.load(sin + angles, is_head, 0)
+    by = tl.rsqrt(tl.sum(u * u + v * v) / (HEADS * 2 * HALF) + EPS)
+    u *= by * tl.load(weight + places, is_head, 0)
+    v *= by * tl.load(weight + places + HALF, is_head, 0)
+    tl.store(out + own, u * c - v * s, is_head)
+    tl.store(out + own + HALF, v * c + u * s, is_head)
+
+
+def norm_and_turn_halves(
+    x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, out: Tensor
+) -> None:
+    """The norm spans the heads, and the tables are [tokens, heads, half the head size]."""
+    batch, tokens, heads, size = x.shape
+    fixed = eps, heads, triton.next_power_of_2(heads), size // 2
+    with torch.cuda.device_of(x):
+        _norm_and_turn_halves[batch * tokens,](
+            x, weight, cos, sin, out, batch, tokens, *fixed, num_warps=4
+        )

@@ -1,4 +1,4 @@
-"""What lies between two branches of a block: the gated sum, a layer norm and its modulation.
+"""What lies between two branches of a block: the gated sum, a norm and its modulation.
 
 Before layers that multiply in 8 bits, one kernel does all that and quantises the result. The
 compiler's own kernel writes the result out in 16 bits first, and takes up to twice as long.
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
 from kinoray.accel.operators import opaque
@@ -46,11 +47,13 @@ def add_and_norm(
     [tokens, 1], they and the gate have two rows, and each token takes the second where it is true.
     """
     result, gate = branch or (None, None)
-    is_per_token = any(each is not None and each.ndim == 3 for each in (gate, *(modulation or ())))
+    rows = [each for each in (gate, *(modulation or ())) if each is not None]
+    is_per_token = second is None and any(each.shape[:-1].numel() > 1 for each in rows)
     if _has_kernel(x, norm) and not is_per_token and all(map(fp8.is_on, readers)):
-        gate = None if gate is None else gate.to(x.dtype)
-        shift, scale = (each.to(x.dtype) for each in _with_weights(norm, *modulation or (0, 0)))
-        total, values, scales = _on_gpu(x, result, gate, shift, scale, second, norm.eps)
+        given = gate, *_with_weights(norm, modulation)
+        gate, shift, scale = (each if each is None else each.to(x.dtype) for each in given)
+        form = norm.eps, isinstance(norm, nn.LayerNorm)
+        total, values, scales = _on_gpu(x, result, gate, shift, scale, second, *form)
         return x if branch is None else total, Quantised(values, scales, x.dtype)
     x = x if branch is None else add(x, branch, second)
     if modulation is None:
@@ -69,10 +72,11 @@ def widening(feed_forward: Any) -> list[nn.Module]:
     return [feed_forward.net[0].proj]
 
 
-def _with_weights(norm: Any, shift: Any, scale: Any) -> tuple[Tensor, Tensor]:
+def _with_weights(norm: Any, modulation: tuple[Tensor, Tensor] | None) -> tuple[Any, Any]:
     """One shift and one scale that also do what the norm's own weights would."""
     if norm.weight is None:
-        return shift, scale
+        return modulation or (None, None)
+    shift, scale = modulation or (0, 0)
     return (1 + scale) * norm.bias + shift, (1 + scale) * norm.weight - 1
 
 
@@ -81,8 +85,8 @@ def _per_token(rows: Tensor, second: Tensor | None) -> Tensor:
 
 
 def _has_kernel(x: Tensor, norm: nn.Module) -> bool:
-    fits = isinstance(norm, nn.LayerNorm) and norm.normalized_shape[0] in WIDTHS
-    return fits and x.is_cuda and torch.compiler.is_compiling()
+    is_known = isinstance(norm, nn.LayerNorm) or (type(norm) is RMSNorm and norm.weight is None)
+    return is_known and x.shape[-1] in WIDTHS and x.is_cuda and torch.compiler.is_compiling()
 
 
 def _empty(x: Tensor, result: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -94,13 +98,14 @@ def _on_gpu(
     x: Tensor,
     result: Tensor | None,
     gate: Tensor | None,
-    shift: Tensor,
-    scale: Tensor,
+    shift: Tensor | None,
+    scale: Tensor | None,
     second: Tensor | None,
     eps: float,
+    centred: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     from kinoray.accel import fused
 
     made = _empty(x, result)
-    fused.add_norm_quantise((x, result, gate, shift, scale, second), eps, made)
+    fused.add_norm_quantise((x, result, gate, shift, scale, second), eps, made, centred)
     return made

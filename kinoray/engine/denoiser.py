@@ -72,10 +72,12 @@ class DenoiserEngine(Engine[Denoiser]):
             log.warning("%s: %s", stage.spec.name, warning)
         speed, size = stage.spec.speed, _head_size(stage)
         self._kernels[stage.spec.name] = chosen = check.choose(
-            speed, size, stage.device, stage.dtype
+            speed, size, stage.device, stage.dtype, stage.pads_prompt
         )
         names = (each or "torch" for each in (chosen.dense, chosen.eight_bit, chosen.sparse))
         log.info("%s: attention kernels: dense %s, 8-bit %s, sparse %s", stage.spec.name, *names)
+        if chosen.padded:
+            log.info("%s: attention to the padded prompt: %s", stage.spec.name, chosen.padded)
 
     def _measure(
         self, stage: Denoiser, work: Callable[[Denoiser], Value], asked: float

@@ -107,6 +107,9 @@ class Encoder(Stage, ABC):
 
 
 class Denoiser(Stage, ABC):
+    pads_prompt: ClassVar[bool] = False
+    """Whether it calls `attend_padded`, whose kernel is then checked as it loads."""
+
     def __init__(self, spec: ModelSpec, loader: Loader) -> None:
         super().__init__(spec, loader)
         self.adapters = Adapters(loader)

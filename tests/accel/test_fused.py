@@ -15,7 +15,7 @@ from tests.support.graph import ROOT
 
 
 def check(device):
-    for each in check_join, check_gelu, check_norm, check_rotary:
+    for each in check_join, check_gelu, check_norm, check_rotary, check_halves:
         each(device)
 
 
@@ -31,6 +31,8 @@ def check_gelu(device):
 
 
 def check_norm(device):
+    from diffusers.models.normalization import RMSNorm
+
     from kinoray.accel import norms
 
     reader = nn.Identity()
@@ -40,10 +42,12 @@ def check_norm(device):
         (80, False, True, True, None),
         (48, True, False, False, None),
         (48, True, True, True, torch.arange(7, device=device)[:, None] < 2),
+        (64, RMSNorm, True, True, None),
+        (80, RMSNorm, False, False, None),
     ]:
         x, result = 2 + torch.randn(2, 2, 7, width, device=device)
-        norm = nn.LayerNorm(width, 0.1, affine, device=device).requires_grad_(False)
-        for each in norm.parameters():
+        norm = RMSNorm(width, 0.1, False) if affine is RMSNorm else nn.LayerNorm(width, 0.1, affine)
+        for each in norm.to(device).requires_grad_(False).parameters():
             each.normal_()
         rows = torch.randn(1 if is_text is None else 2, 3, width, device=device).unbind(1)
         branch = None if gated is None else norms.Branch(result, rows[2] if gated else None)
@@ -76,6 +80,18 @@ def check_rotary(device):
         torch.testing.assert_close(_on_gpu(x, weight, 0.1, *rotary, None), truth)
         joined = torch.cat([truth, then], dim=1)
         torch.testing.assert_close(_on_gpu(x, weight, 0.1, *rotary, then), joined)
+
+
+def check_halves(device):
+    from diffusers.models.transformers.transformer_ltx2 import apply_split_rotary_emb
+
+    from kinoray.accel.rotary import _halves_on_gpu
+
+    x, weight = torch.randn(2, 7, 3, 16, device=device), torch.randn(48, device=device)
+    tables = torch.randn(2, 7, 3, 8, device=device)
+    theirs = tuple(each.transpose(0, 1).expand(2, -1, -1, -1) for each in tables)
+    truth = apply_split_rotary_emb(rms_norm(x.flatten(2), [48], weight, 0.1), theirs)
+    torch.testing.assert_close(_halves_on_gpu(x, weight, 0.1, *tables).flatten(2), truth)
 
 
 def check_join(device):

@@ -48,7 +48,10 @@ def test_compiled_steps_match_diffusers_without_waiting_or_recompiling(name, mon
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["wan-2.2-t2v-a14b", "wan-2.2-ti2v-5b", "anisora-v1", "anima"])
+@pytest.mark.parametrize(
+    "name",
+    ["wan-2.2-t2v-a14b", "wan-2.2-ti2v-5b", "anisora-v1", "anima", "ltx-2", "ltx-2.3-distilled"],
+)
 def test_norms_that_quantise_lose_no_more_than_plain_8_bit_layers(name):
     import torch
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kinoray.accel.attention import hopper, kernels, sparse
 from kinoray.accel.attention.kernels import PACKAGES, Kernels, Work
+from kinoray.accel.attention.padded import attend_padded
 from kinoray.accel.attention.tiling import Video
 from kinoray.errors import LoadError
 from kinoray.models.speed import Attention, Speed
@@ -16,6 +17,7 @@ ABLE: dict[Work, tuple[str, ...]] = {
     "dense": ("hopper", "flash", "flash3"),
     "eight_bit": ("hopper", "sage", "triton"),
     "sparse": ("hopper", "triton"),
+    "padded": ("triton",),
 }
 """The kernels for each kind of work, best first."""
 ALLOWED = {False: 0.01, True: 0.05}
@@ -25,13 +27,16 @@ VIDEO, TEXT, FRAME = Video((9, 16, 16)), 41, 256
 log = logging.getLogger(__name__)
 
 
-def choose(speed: Speed, head_size: int, device: torch.device, dtype: torch.dtype) -> Kernels:
+def choose(
+    speed: Speed, head_size: int, device: torch.device, dtype: torch.dtype, pads: bool = False
+) -> Kernels:
     """A `LoadError` if a kernel's result differs, or if the one that was asked for cannot run."""
     asked, like = speed.attention, torch.empty((0, head_size), device=device, dtype=dtype)
     has_8_bits = any(each.int8_attention_after is not None for each in speed.served())
     has_fp8 = any(each.fp8_attention_after is not None for each in speed.served())
     is_sparse = any(each.sparse_attention for each in speed.served())
     used: dict[Work, bool] = {"dense": True, "eight_bit": has_8_bits, "sparse": is_sparse}
+    used["padded"] = pads
     if asked not in ("auto", "torch"):
         if not any(used[work] and asked in ABLE[work] for work in used):
             raise LoadError(
@@ -63,8 +68,8 @@ def choose(speed: Speed, head_size: int, device: torch.device, dtype: torch.dtyp
             return name
         return None
 
-    dense, in_8_bits, sparsely = map(first_to_pass, used)
-    return Kernels(dense, in_8_bits, sparsely, head_size)
+    dense, in_8_bits, sparsely, padded = map(first_to_pass, used)
+    return Kernels(dense, in_8_bits, sparsely, head_size, padded)
 
 
 def _candidates(asked: Attention, work: Work, like: Tensor) -> list[str]:
@@ -101,6 +106,11 @@ def _errors(
     count, generator = VIDEO.grid[0] * FRAME, torch.Generator().manual_seed(0)
     shape = 3, 1, count + TEXT, 2, like.shape[-1]  # The last block of keys is short.
     query, key, value = torch.randn(shape, generator=generator).to(like)
+    if work == "padded":
+        key[:, TEXT:], value[:, TEXT:] = key[:, -1:].clone(), value[:, -1:].clone()
+        with kernels.using(Kernels(None, None, None, like.shape[-1], name)):
+            mixed = attend_padded(query, key, value, torch.tensor([TEXT]))
+        return [(False, _error(mixed, query, key, value))]
     if work != "sparse":
         mixed = kernels.attend(name, query, key, value, work == "eight_bit", fp8)
         return [(work == "eight_bit", _error(mixed, query, key, value))]

@@ -15,7 +15,7 @@ from torch import Tensor
 from kinoray.accel.attention import hopper
 from kinoray.accel.attention.tiling import Tiling
 
-Work = Literal["dense", "eight_bit", "sparse"]
+Work = Literal["dense", "eight_bit", "sparse", "padded"]
 PACKAGES = {"flash": "flash_attn", "flash3": "flash_attn_interface", "sage": "sageattention"}
 
 
@@ -28,6 +28,7 @@ class Kernels:
     sparse: str | None = "hopper"
     head_size: int | None = None
     """The size that they were checked at."""
+    padded: str | None = None
 
 
 _DEFAULT = Kernels()

@@ -103,6 +103,7 @@ class WanEncoder(Encoder):
 
 class WanDenoiser(Denoiser):
     spec: WanSpec
+    pads_prompt = True
 
     def __init__(self, spec: WanSpec, loader: Loader) -> None:
         super().__init__(spec, loader)
@@ -169,10 +170,11 @@ class WanDenoiser(Denoiser):
         def bind(expert: int, latents: Tensor) -> transformer.Velocity:
             prompts = self._prompts(conditioning, scales[expert])
             given = self.experts[expert], *prompts, latents, batched, sampler.cache, expert
+            lengths = [len(each) for each in conditioning.prompts[: len(prompts[0])]]
             if control is None:
-                return transformer.Velocity(*given)
+                return transformer.Velocity(*given, lengths=lengths)
             scale = 1 if plan.conditioning_scale is None else plan.conditioning_scale
-            return transformer.Velocity(*given, control.to(self.dtype), scale)
+            return transformer.Velocity(*given, control.to(self.dtype), scale, lengths)
 
         def step(index: int, latents: Tensor) -> Tensor:
             expert = int(solver.timesteps[index] < boundary)

@@ -4,7 +4,7 @@ The stock forward pass rebuilds the rotary tables, and projects the prompt to ke
 every block, at every step. For TI2V it also embeds the timestep once per token.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from kinoray.accel.attention.dense import attend
+from kinoray.accel.attention.padded import attend_padded
 from kinoray.accel.cache import Cache
 from kinoray.accel.compile import varying
 from kinoray.accel.layout import Layout
@@ -49,8 +50,11 @@ LAYOUT = WanLayout(
     ),
 )
 
-Context = tuple[tuple[Tensor, Tensor], ...]
-"""One block's keys and values: of the prompt and, for Wan2.1, of the picture."""
+Context = tuple[tuple[Tensor, ...], ...]
+"""One block's keys and values: of the prompt and, for Wan2.1, of the picture.
+
+The prompt's may be followed by its lengths without the padding.
+"""
 
 
 def prepare(network: Any) -> None:
@@ -96,22 +100,22 @@ class CrossAttention:
         self, attn: Any, video: Tensor, context: Context, mask: None, rotary: None
     ) -> Tensor:
         query = _heads(attn, attn.norm_q(attn.to_q(video)))
-        mixed = attend(query, *context[0])
+        mixed = (attend_padded if len(context[0]) == 3 else attend)(query, *context[0])
         for key, value in context[1:]:
             mixed = mixed + attend(query, key, value)
         return attn.to_out[0](mixed.flatten(2))
 
 
-def _context(attn: Any, text: Tensor, picture: Tensor | None) -> Context:
+def _context(attn: Any, text: Tensor, picture: Tensor | None, lengths: Tensor) -> Context:
     pairs = [(attn.norm_k(attn.to_k(text)), attn.to_v(text))]
     if picture is not None:
         picture = picture.expand(len(text), -1, -1)
         pairs.append((attn.norm_added_k(attn.add_k_proj(picture)), attn.add_v_proj(picture)))
-    context = tuple((_heads(attn, key), _heads(attn, value)) for key, value in pairs)
-    for key, value in context[1:]:  # A warm-up does not know how many tokens CLIP makes.
+    prompt, *others = ((_heads(attn, key), _heads(attn, value)) for key, value in pairs)
+    for key, value in others:  # A warm-up does not know how many tokens CLIP makes.
         varying(key, 1)
         varying(value, 1)
-    return context
+    return (*prompt, lengths), *others
 
 
 def _own_tokens(patches: Tensor) -> Tensor:
@@ -132,10 +136,12 @@ class Velocity:
         expert: int,
         control: Tensor | None = None,
         control_scale: float = 1,
+        lengths: Sequence[int] = (),
     ) -> None:
         """`prompts` is [branches, tokens, width] and `picture` [1, tokens, width].
 
-        `control` is for VACE, and has the latents' frames, height and width.
+        `control` is for VACE, and has the latents' frames, height and width. `lengths` says of each
+        prompt how many tokens come before its zeros.
         """
         self._control, self._control_scale = control, control_scale
         self._controls = _controls(network)
@@ -144,9 +150,11 @@ class Velocity:
         embed = network.condition_embedder
         text = embed.text_embedder(marks.own_branch(prompts))
         picture = None if picture is None else embed.image_embedder(picture)
+        ends = torch.tensor(marks.own_branch(lengths or [prompts.shape[1]] * len(prompts)))
+        size, blocks = len(text) if batched else 1, list(LAYOUT.each_block(network))
         self._passes = [
-            {block: _context(block.attn2, batch, picture) for block in LAYOUT.each_block(network)}
-            for batch in ([text] if batched else text.split(1))
+            {block: _context(block.attn2, batch, picture, own) for block in blocks}
+            for batch, own in zip(text.split(size), ends.split(size), strict=True)
         ]
 
     def __call__(self, inputs: Tensor, times: Tensor) -> Tensor:
