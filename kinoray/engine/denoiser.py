@@ -52,6 +52,10 @@ class DenoiserEngine(Engine[Denoiser]):
     def read_uploads_from(self, uploads: Uploads) -> None:
         self._loras = self._loras.beside(uploads)
 
+    def check_loras(self, plan: Plan) -> None:
+        """Hash its new files, which the call then need not. Any thread may ask."""
+        self._loras.with_paths(plan.lora)
+
     def layers(self, model: str) -> list[Layers]:
         """Of a model that is loaded. Any thread may ask."""
         return self._stages[model].adapters.layers()

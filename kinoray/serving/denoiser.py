@@ -34,6 +34,8 @@ class DenoiserWorker(AdaptedWorker[DenoiserEngine]):
     async def _work(self, active: ActiveCall) -> None:
         await self._describe(active)
         with await self._hold(active, active.call.plan.lora):
+            if active.call.plan.lora:  # Meanwhile the GPU goes on with the call before.
+                await asyncio.to_thread(self.engine.check_loras, active.call.plan)
             await self._denoise(active)
 
     async def _describe(self, active: ActiveCall) -> None:

@@ -1,7 +1,9 @@
 """Uploaded adapters in real stages."""
 
+import hashlib
 import json
 import shutil
+import threading
 
 import httpx
 import numpy as np
@@ -13,6 +15,7 @@ from kinoray.accel.lora import layers
 from kinoray.config.catalog import configure
 from kinoray.loading.fetch import Fetcher
 from kinoray.media.output import read_frames
+from kinoray.models import loras
 from tests.api.uploads import fitting, halves, send
 from tests.support.graph import ONE_THREAD, Graph
 from tests.support.inprocess import InProcess
@@ -68,6 +71,27 @@ def test_an_upload_renders_as_the_same_file_in_the_operators_folder_does(tmp_pat
         for name, uploaded in zip(("plain", "text", "peft"), made, strict=False):
             job = two.submit("a kite", lora=[{"name": name}], **SHORT)
             assert np.array_equal(frames(two, job, tmp_path), uploaded)
+
+
+def test_a_new_file_is_hashed_while_the_denoiser_works_on_the_job_before(tmp_path, monkeypatch):
+    written(tmp_path / "shared/ink.safetensors", fitting(WAN))
+    settings = {"models": {WAN: None}, "lora_dir": tmp_path / "shared"}
+    with InProcess(tmp_path, start=False, **settings) as server, Client(server.url) as client:
+        jobs = [client.submit("a kite", lora=each, **SHORT) for each in ([], [{"name": "ink"}])]
+        loras._digest.cache_clear()  # A replica shares no memory with the ingress.
+        hashed, digest, overlapped = threading.Event(), hashlib.file_digest, []
+        monkeypatch.setattr(hashlib, "file_digest", lambda *given: hashed.set() or digest(*given))
+        engine = server.make_stages().workers["denoiser"].engine
+        denoise = engine.denoise
+
+        def slow(*given):
+            overlapped.append(hashed.wait(30))
+            return denoise(*given)
+
+        monkeypatch.setattr(engine, "denoise", slow)
+        server.start_runner()
+        assert [client.wait(job, timeout=200).status for job in jobs] == ["completed"] * 2
+    assert overlapped == [True, True]
 
 
 def test_an_uploaded_ic_lora_plans_by_its_header(tmp_path):
