@@ -6,6 +6,7 @@
 Name some parts to run only those. Rows are printed as they come. See docs/performance.md.
 """
 
+import json
 import os
 import re
 import shutil
@@ -22,6 +23,7 @@ from typing import Annotated, Any
 import psutil
 import torch
 import typer
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch._dynamo.utils import counters
 
@@ -37,6 +39,7 @@ from kinoray.config.settings import Settings, home
 from kinoray.engine.local import LocalPipeline
 from kinoray.loading.checkpoint import Checkpoint
 from kinoray.loading.loader import Loader
+from kinoray.loading.selection import INDEX
 from kinoray.twins.seeded import SEEDED
 from tests.support.graph import Graph
 
@@ -44,7 +47,7 @@ WAN, DISTILLED = "wan-2.2-t2v-a14b", "ltx-2-distilled"
 FOUR_STEPS = {"num_inference_steps": 4, "guidance_scale": 1, "guidance_scale_2": 1}
 ONE_STEP = {"num_inference_steps": 1}
 """For what a job adds once, whatever its length."""
-READERS, BUFFER_BYTES = 8, 2**26
+READERS, BUFFER_BYTES, SHARD_BYTES = 8, 2**26, 2**30
 Rows = Iterator[tuple[str, str, str]]
 """What was measured, the figure, and the target."""
 
@@ -206,14 +209,37 @@ def from_files(day: Day) -> Rows:
     loader, folder = Loader.detect(), day.folder / "files"
     shutil.copytree(loader.locate(spec.weights), folder)
     for listing in list(folder.rglob(f"*{SEEDED}")):
-        file = listing.with_name(listing.name.removesuffix(SEEDED))
-        checkpoint = Checkpoint(file)
-        drawn = checkpoint.read(set(checkpoint.shapes), loader.device)
-        save_file({name: each.to("cpu", loader.dtype) for name, each in drawn}, file)
+        _write_shards(listing.with_name(listing.name.removesuffix(SEEDED)), loader)
         listing.unlink()
     models = {spec.name: {"weights": str(folder), "speed": EXACT | day.speed}}
     yield from _from_zero(day, models, "The same from real files in the page cache", "")
     shutil.rmtree(folder)
+
+
+def _write_shards(file: Path, loader: Loader) -> None:
+    """A seeded file's tensors, in shards with an index, as large models are published."""
+    checkpoint = Checkpoint(file)
+    empty = {
+        name: torch.empty(shape, dtype=loader.dtype, device="meta")
+        for name, shape in checkpoint.shapes.items()
+    }
+    split = split_state_dict_into_shards_factory(
+        empty,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern=f"{file.stem}{{suffix}}{file.suffix}",
+        max_shard_size=SHARD_BYTES,
+    )
+
+    def write(shard: str, names: list[str]) -> None:
+        drawn = checkpoint.read(set(names), loader.device)
+        tensors = {name: each.to(loader.dtype).cpu() for name, each in drawn}
+        save_file(tensors, file.with_name(shard), {"format": "pt"})
+
+    with ThreadPoolExecutor(READERS) as threads:
+        list(threads.map(write, split.filename_to_tensors, split.filename_to_tensors.values()))
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        file.with_name(file.name + INDEX).write_text(json.dumps(index))
 
 
 def _from_zero(day: Day, models: dict[str, Any], what: str, target: str) -> Rows:

@@ -54,6 +54,11 @@ class StageReplica:
         if not (await asyncio.wait([start], timeout=limit))[0]:
             raise SettingsError(f"it did not start within {limit:g} s (`cluster.start_seconds`)")
         self.worker = start.result()
+        if pool.stage != "finisher" and len({spec.family for spec in pool.specs}) == 1:
+            from kinoray.engine.base import stages_of
+
+            # Serve takes most of a second to bring the first call, which would begin with this.
+            self.thread.submit(stages_of, pool.specs[0].family)
         # A replica that is always there, or has shapes to warm, loads before any job asks.
         warms = pool.stage == "denoiser" and pool.specs[0].warm
         for model in pool.models if pool.settings.min_replicas or warms else ():

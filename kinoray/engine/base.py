@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import ClassVar, Generic, TypeVar
 
 import torch
@@ -85,7 +86,7 @@ class Engine(Generic[OwnStage]):
                 return self._stages[model]
             if model not in self._failures or time.monotonic() >= self._failures[model][0]:
                 spec = self._specs[model]
-                family = import_module(f"kinoray.families.{spec.family}.stages")
+                family = stages_of(spec.family)
                 try:
                     self._stages[model] = self._build(getattr(family, self.role.upper()), spec)
                     return self._stages[model]
@@ -169,6 +170,11 @@ class Engine(Generic[OwnStage]):
     def _release(self) -> None:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def stages_of(family: str) -> ModuleType:
+    """The first call takes seconds, since it imports diffusers' and transformers' networks."""
+    return import_module(f"kinoray.families.{family}.stages")
 
 
 def fitted(plan: Plan, pictures: Sequence[bytes]) -> list[Image]:

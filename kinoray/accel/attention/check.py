@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kinoray.accel.attention import hopper, kernels, sparse
 from kinoray.accel.attention.kernels import PACKAGES, Kernels, Work
-from kinoray.accel.attention.padded import attend_padded
+from kinoray.accel.attention.padded import LONGEST, attend_padded
 from kinoray.accel.attention.tiling import Video
 from kinoray.errors import LoadError
 from kinoray.models.speed import Attention, Speed
@@ -17,12 +17,12 @@ ABLE: dict[Work, tuple[str, ...]] = {
     "dense": ("hopper", "flash", "flash3"),
     "eight_bit": ("hopper", "sage", "triton"),
     "sparse": ("hopper", "triton"),
-    "padded": ("triton",),
+    "padded": ("hopper",),
 }
 """The kernels for each kind of work, best first."""
 ALLOWED = {False: 0.01, True: 0.05}
 """The relative error, in 16 bits and in 8."""
-VIDEO, TEXT, FRAME = Video((9, 16, 16)), 41, 256
+VIDEO, TEXT, FRAME, PADDED = Video((9, 16, 16)), 41, 256, 512
 
 log = logging.getLogger(__name__)
 
@@ -107,10 +107,7 @@ def _errors(
     shape = 3, 1, count + TEXT, 2, like.shape[-1]  # The last block of keys is short.
     query, key, value = torch.randn(shape, generator=generator).to(like)
     if work == "padded":
-        key[:, TEXT:], value[:, TEXT:] = key[:, -1:].clone(), value[:, -1:].clone()
-        with kernels.using(Kernels(None, None, None, like.shape[-1], name)):
-            mixed = attend_padded(query, key, value, torch.tensor([TEXT]))
-        return [(False, _error(mixed, query, key, value))]
+        return [(False, _padded_error(name, query, key, value, each)) for each in (TEXT, LONGEST)]
     if work != "sparse":
         mixed = kernels.attend(name, query, key, value, work == "eight_bit", fp8)
         return [(work == "eight_bit", _error(mixed, query, key, value))]
@@ -126,6 +123,13 @@ def _errors(
     key[:, :FRAME] *= 2
     query[:, :count] = key[:, :FRAME].repeat(1, VIDEO.grid[0], 1, 1)
     return [with_all_blocks, sparsely(0.3, has_8_bits)]
+
+
+def _padded_error(name: str, query: Tensor, key: Tensor, value: Tensor, length: int) -> float:
+    places = torch.arange(PADDED, device=key.device).clamp(max=length)
+    given = query, key[:, places], value[:, places]
+    with kernels.using(Kernels(padded=name)):
+        return _error(attend_padded(*given, torch.tensor([length])), *given)
 
 
 def _error(mixed: Tensor, *given: Tensor) -> float:

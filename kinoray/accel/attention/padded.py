@@ -1,7 +1,7 @@
 """Attention to a prompt whose padding counts, as Wan's does.
 
-The keys of the padding are all equal, and so are its values. One key that weighs as much as all of
-them therefore gives the same result.
+The keys of the padding are all equal, and so are its values. A few of them that weigh as much as
+all therefore give the same result.
 """
 
 import torch
@@ -11,21 +11,20 @@ from kinoray.accel.attention import kernels
 from kinoray.accel.attention.dense import attend
 from kinoray.accel.operators import opaque
 
-LEAST_PADDING = 0.25
-"""As a share of the keys. With less, torch's kernels are faster over all of them."""
+LONGEST = 255
+"""The kernel holds the prompt's keys and at least one of the padding."""
 
 
 @opaque("attend_padded", lambda query, *_: query.new_empty(query.shape))
 def attend_padded(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor) -> Tensor:
     """`attend` to every key. `lengths`, on the CPU, says where each item's padding starts."""
     length = max(lengths.tolist())
-    padding = key.shape[1] - length
-    if padding <= LEAST_PADDING * key.shape[1] or not kernels.name_for("padded", query):
+    if length > min(LONGEST, key.shape[1] - 1) or not kernels.name_for("padded", query):
         return attend(query, key, value)
-    from kinoray.accel.attention import portable
+    from kinoray.accel.attention.hopper import few_keys
 
     query, key, value = (each.contiguous() for each in (query, key, value))
-    mixed, kept = torch.empty_like(query), slice(length + 1)
+    mixed = torch.empty_like(query)
     with torch.cuda.device_of(query):
-        portable.launch(query, key[:, kept], value[:, kept], mixed, None, repeats=padding)
+        few_keys.launch(query, key, value, mixed, length)
     return mixed

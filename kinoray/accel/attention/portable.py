@@ -39,16 +39,12 @@ def _attend(
     value_batch: tl.tensor,
     value_token: tl.tensor,
     value_head: tl.tensor,
-    bonus: tl.tensor,
     SCALE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """One block of the `count` queries, over `steps` blocks of the `length` keys.
-
-    `bonus` is added to the last key's scores.
-    """
+    """One block of the `count` queries, over `steps` blocks of the `length` keys."""
     block, heads = tl.program_id(0), tl.num_programs(1)
     head, item = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     own, channels, within = item * heads + head, tl.arange(0, SIZE)[None, :], tl.arange(0, KEYS)
@@ -75,12 +71,9 @@ def _attend(
     keys += within[:, None] * key_token + channels
     values += within[:, None] * value_token + channels
     parts: tl.constexpr = BLOCK // KEYS
-    last, end = (steps - 1) * parts, steps * parts
-    if kept is None:
-        end = tl.cdiv(length, KEYS)
     # Only the last block can be short, so it alone pays for masks.
     for IS_LAST in tl.static_range(2):
-        for step in range(last * IS_LAST, end if IS_LAST else last):
+        for step in range((steps - 1) * parts * IS_LAST, (steps - 1 + IS_LAST) * parts):
             chosen = step // parts
             if kept is not None:
                 chosen = tl.load(kept + chosen)
@@ -94,8 +87,6 @@ def _attend(
                 key = tl.load(keys + first * key_token, is_key[:, None], 0)
                 value = tl.load(values + first * value_token, is_key[:, None], 0)
                 scores = tl.dot(query, key.T).to(tl.float32)
-                if bonus is not None:
-                    scores += tl.where(first + within == length - 1, bonus, 0)[None, :]
                 scores = tl.where(is_key[None, :], scores, -float("inf"))
             else:
                 key, value = (
@@ -120,21 +111,15 @@ def launch(
     key_scales: Tensor | None,
     kept: Tensor | None = None,
     places: Tensor | None = None,
-    *,
-    repeats: int | None = None,
 ) -> None:
-    """It takes the same arguments as `hopper.launch.launch`, except `value_scales`.
-
-    In 16 bits, the last key and its value can count `repeats` times.
-    """
+    """It takes the same arguments as `hopper.launch.launch`, except `value_scales`."""
     batch, tokens, heads, size = query.shape
     assert out.shape == query.shape and out.is_contiguous()
     count = tokens if places is None else len(places)
     steps = math.ceil(key.shape[1] / BLOCK) if kept is None else kept.shape[-1]
     tensors = query, key, value, out, key_scales, kept, places
     strides = [stride for each in (query, key, value) for stride in each.stride()[:3]]
-    bonus = None if repeats is None else math.log(repeats) * math.sqrt(size)
     constants = math.log2(math.e) / math.sqrt(size), size, BLOCK, KEYS
     _attend[math.ceil(count / BLOCK), heads, batch](
-        *tensors, tokens, count, key.shape[1], steps, *strides, bonus, *constants, **options(size)
+        *tensors, tokens, count, key.shape[1], steps, *strides, *constants, **options(size)
     )

@@ -14,7 +14,6 @@ from kinoray.accel import lossy
 from kinoray.accel.attention import check, hopper, int8, kernels, sparse
 from kinoray.accel.attention.dense import attend, by_torch
 from kinoray.accel.attention.kernels import Kernels
-from kinoray.accel.attention.padded import attend_padded
 from kinoray.errors import LoadError
 from kinoray.models.speed import Speed
 from tests.accel.attention.test_hopper import chosen
@@ -27,8 +26,8 @@ CPU = torch.device("cpu")
 EIGHT_BITS = {"int8_attention_after": 0}
 
 
-def choose(size=64, pads=False, **speed):
-    return check.choose(Speed(**speed), size, CPU, torch.float32, pads)
+def choose(size=64, **speed):
+    return check.choose(Speed(**speed), size, CPU, torch.float32)
 
 
 @pytest.fixture
@@ -112,22 +111,6 @@ def test_a_model_runs_on_its_kernel_and_does_not_load_with_a_wrong_one(install, 
         Model("demo").latents(**fields)
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_wan_says_where_the_padding_of_each_prompt_starts(batched):
-    from kinoray.families.wan import transformer
-
-    model = Model("tiny-wan-2.2-t2v-a14b", speed={"batch_guidance": batched})
-    with patch.object(transformer, "attend_padded", wraps=attend_padded) as calls:
-        model.latents(prompt="a fox", negative_prompt="blurred", num_inference_steps=1)
-    seen = set()
-    for _, keys, values, lengths in (call.args for call in calls.call_args_list):
-        for rows, length in zip(torch.cat([keys, values], 2), lengths.tolist(), strict=True):
-            is_padding = (rows - rows[-1]).abs().amax((1, 2)) < 1e-5
-            assert is_padding[length:].all() and not is_padding[:length].any()
-            seen.add(length)
-    assert len(seen) == 2
-
-
 def check_the_portable_kernel(device, dtype, rounding):
     def draw(size, *counts):
         wide = (torch.randn(2, count + 3, 3, size).to(device, dtype) for count in counts)
@@ -149,16 +132,6 @@ def check_the_portable_kernel(device, dtype, rounding):
         rounded = int8.rounded(query.float(), key.float(), sparse.BLOCK)
         assert worst(mixed, *rounded, value) < 0.005 and worst(mixed, query, key, value) < 0.05
 
-    for lengths in [0, 0], [5, 63], [127, 64], [128, 9]:
-        query, key, value = draw(64, 70, 200, 200)
-        for item, length in enumerate(lengths):
-            for each in key, value:
-                each[item, length:] = each[item, -1].clone()
-        truth = query, key.clone(), value.clone()
-        key[:, max(lengths) + 1 :] = torch.nan  # These must not be read.
-        with kernels.using(Kernels(head_size=64, padded="triton")):
-            assert worst(attend_padded(query, key, value, torch.tensor(lengths)), *truth) < rounding
-
     video, given = sparse.Video((3, 10, 20), 30), draw(64, 630, 630, 630)
     expected, tiling = torch.empty(given[0].shape), sparse.tiling_of(video, 630, given[0].device)
     kept = chosen(*given[:2], tiling, eight_bit=True).long().cpu()  # Rounding can settle a tie.
@@ -173,19 +146,11 @@ def check_the_portable_kernel(device, dtype, rounding):
 
 
 def check_the_start_up_check():
-    """It passes the real kernels, and fails when they drop padding or keep the wrong blocks."""
-    from kinoray.accel.attention import portable
+    """It passes the real kernels, and fails when they keep the wrong blocks."""
     from kinoray.accel.attention.hopper import choice
 
     check.is_modern = lambda _: True
     assert choose(preset="fast") == Kernels(None, "triton", "triton", 64)
-    assert choose(pads=True).padded == "triton" and not choose(pads=True, attention="torch").padded
-    launch = portable.launch
-    with (
-        patch.object(portable, "launch", lambda *given, repeats: launch(*given)),
-        pytest.raises(LoadError, match="from plain attention"),
-    ):
-        choose(pads=True)
     right = choice.choose_blocks
     choice.choose_blocks = lambda *given: right(*given).flip(2)
     with pytest.raises(LoadError, match="from plain attention"):
@@ -210,16 +175,16 @@ def test_the_portable_kernel_builds_for_other_gpus_and_fits_them(capability, eig
     from kinoray.accel.attention import portable
 
     fixed = {"SCALE": 0.1, "SIZE": 128, "BLOCK": sparse.BLOCK, "KEYS": portable.KEYS}
-    fixed |= {"bonus": None} if eight_bit else {"scales": None}
+    fixed |= {} if eight_bit else {"scales": None}
     names = portable._attend.arg_names
     kinds = "*bf16", "*i8" if eight_bit else "*bf16", "*bf16", "*bf16", "*fp32", "*i32", "*i64"
     signature = dict.fromkeys(names, "i32") | dict(zip(names, kinds, strict=False))
-    signature |= {"bonus": "fp32"} | dict.fromkeys(fixed, "constexpr")
+    signature |= dict.fromkeys(fixed, "constexpr")
     # As in a real call, all but the four counts are multiples of 16, which lets loads be staged.
     aligned = {
         (at,): [["tt.divisibility", 16]]
         for at, name in enumerate(names)
-        if name not in (*fixed, "tokens", "count", "length", "steps", "bonus")
+        if name not in (*fixed, "tokens", "count", "length", "steps")
     }
     source = triton.compiler.ASTSource(portable._attend, signature, fixed, aligned)
     built = triton.compile(source, GPUTarget("cuda", capability, 32), portable.options(128))
