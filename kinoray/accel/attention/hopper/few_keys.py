@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-SHAPES = {128: (64, 4, 2), 256: (128, 8, 2)}
+SHAPES = {128: (128, 8, 3), 256: (128, 8, 2)}
 """For each number of keys that it holds: the queries of a pass, the warps and the stages."""
-QUERIES = 1024
+QUERIES = 2560
 """For each program."""
 
 
