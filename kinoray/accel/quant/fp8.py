@@ -109,9 +109,9 @@ def multiply(
     else:
         shape, (rows, scale) = x.shape, quantise(x.reshape(-1, weight.shape[1]))
     if rows.is_cuda:
-        # cuBLAS has no kernel with a bias for a few long rows. A layer that narrows them this
-        # much is followed by a sum, into which the compiler moves its bias.
-        inside, bias = (bias, None) if weight.shape[1] <= 2 * len(weight) else (None, bias)
+        # cuBLAS has no kernel with a bias for a few long rows. A layer that narrows them is
+        # followed by a sum, into which the compiler moves its bias.
+        inside, bias = (bias, None) if weight.shape[1] <= len(weight) else (None, bias)
         # The kernel wants its second operand by columns, which the transposed weight is.
         product = scaled_mm(
             rows, weight.t(), scale, weight_scale, inside, out_dtype=x.dtype, use_fast_accum=True
