@@ -12,7 +12,7 @@ from kinoray.accel.attention.dense import attend
 from kinoray.accel.operators import opaque
 
 LONGEST = 255
-"""The kernel holds the prompt's keys and at least one of the padding."""
+"""The kernel holds 256 keys: the prompt's, and at least one of the padding."""
 
 
 @opaque("attend_padded", lambda query, *_: query.new_empty(query.shape))
