@@ -1,8 +1,5 @@
 """The Triton kernels between products. `families/test_on_gpu` has them in whole models."""
 
-import os
-import subprocess
-import sys
 from unittest.mock import patch
 
 import pytest
@@ -11,7 +8,7 @@ from torch import nn
 from torch.nn.functional import gelu, rms_norm, silu
 
 from kinoray.accel.quant.fp8 import Switch
-from tests.support.graph import ROOT
+from tests.support.interpreter import interpret
 
 
 def check(device):
@@ -109,8 +106,7 @@ def check_join(device):
 
 @pytest.mark.slow
 def test_in_tritons_interpreter():
-    command = [sys.executable, "-c", f"from {__name__} import *; check('cpu')"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    interpret(__name__, "check('cpu')")
 
 
 @pytest.mark.cuda

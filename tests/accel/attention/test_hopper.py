@@ -1,9 +1,6 @@
 """Our Hopper kernels: their build on any machine, and their results on such a GPU."""
 
 import math
-import os
-import subprocess
-import sys
 from itertools import product
 from unittest.mock import patch
 
@@ -13,7 +10,7 @@ import torch
 from kinoray.accel.attention import fp8_mixing, hopper, int8, kernels, sparse
 from tests.accel.attention.test_fp8_mixing import beside_a_strong_key
 from tests.accel.attention.test_sparse import dense
-from tests.support.graph import ROOT
+from tests.support.interpreter import interpret
 from tests.support.memory import error
 
 
@@ -174,9 +171,7 @@ def check_the_triton_kernels(device, dtype):
 
 @pytest.mark.slow
 def test_the_triton_kernels_in_its_interpreter():
-    code = f"from {__name__} import *; check_the_triton_kernels('cpu', torch.float32)"
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, check=True)
+    interpret(__name__, "check_the_triton_kernels('cpu', torch.float32)")
 
 
 @pytest.mark.cuda

@@ -1,6 +1,5 @@
 """The choice of attention kernels, their check at start-up, and the portable Triton kernel."""
 
-import os
 import subprocess
 import sys
 from importlib.machinery import ModuleSpec
@@ -19,6 +18,7 @@ from kinoray.models.speed import Speed
 from tests.accel.attention.test_hopper import chosen
 from tests.accel.attention.test_sparse import dense
 from tests.support.graph import ROOT
+from tests.support.interpreter import interpret
 from tests.support.memory import error
 from tests.support.twins import Model
 
@@ -162,8 +162,7 @@ def check_the_start_up_check():
     "call", ["check_the_portable_kernel('cpu', torch.float32, 1e-5)", "check_the_start_up_check()"]
 )
 def test_in_tritons_interpreter(call):
-    command = [sys.executable, "-c", f"from {__name__} import *; {call}"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    interpret(__name__, call)
 
 
 @pytest.mark.slow

@@ -1,8 +1,5 @@
 """Attention to a prompt whose padding is one key many times over."""
 
-import os
-import subprocess
-import sys
 from unittest.mock import patch
 
 import pytest
@@ -14,7 +11,7 @@ from kinoray.accel.attention.padded import LONGEST, attend_padded
 from kinoray.errors import LoadError
 from kinoray.models.speed import Speed
 from tests.accel.attention.test_sparse import dense
-from tests.support.graph import ROOT
+from tests.support.interpreter import interpret
 from tests.support.memory import error
 from tests.support.twins import Model
 
@@ -87,8 +84,7 @@ def on_a_cpu():
 
 @pytest.mark.slow
 def test_in_tritons_interpreter():
-    command = [sys.executable, "-c", f"from {__name__} import *; on_a_cpu()"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    interpret(__name__, "on_a_cpu()")
 
 
 @pytest.mark.cuda
