@@ -33,9 +33,12 @@ def test_wan_says_where_the_padding_of_each_prompt_starts(batched):
 
 
 def check_the_kernel(device, dtype, rounding):
+    from kinoray.accel.attention.hopper.few_keys import QUERIES
+
     torch.manual_seed(0)
     for size, queries, keys, lengths in [
         (128, 1100, 512, [5, 63]),
+        (64, QUERIES + 70, 512, [5, 63]),  # A second program takes the last queries.
         (64, 1, 512, [0, 0]),
         (64, 70, 512, [127, 9]),
         (128, 70, 512, [9, 128]),
